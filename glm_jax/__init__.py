@@ -1,0 +1,49 @@
+"""Serve GLM-5.x from JAX on NVIDIA GPUs."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from glm_jax._src.errors import GlmError
+    from glm_jax._src.llm import LLM
+    from glm_jax._src.ops.moe_output import MoEOutput, UnfinalizedMoEOutput
+    from glm_jax._src.ops.reduce_norm import fused_allreduce_rms_norm
+    from glm_jax._src.ops.workspace import Workspace, WorkspaceUnavailable, max_deferred_tokens
+    from glm_jax._src.sampling_params import SamplingParams
+
+__all__ = [
+    "LLM",
+    "GlmError",
+    "MoEOutput",
+    "SamplingParams",
+    "UnfinalizedMoEOutput",
+    "Workspace",
+    "WorkspaceUnavailable",
+    "fused_allreduce_rms_norm",
+    "max_deferred_tokens",
+]
+
+# Names load on first use: importing jax takes seconds, and `--help` and the scheduler need none.
+_MODULE_OF = {
+    "LLM": "llm",
+    "GlmError": "errors",
+    "MoEOutput": "ops.moe_output",
+    "SamplingParams": "sampling_params",
+    "UnfinalizedMoEOutput": "ops.moe_output",
+    "Workspace": "ops.workspace",
+    "WorkspaceUnavailable": "ops.workspace",
+    "fused_allreduce_rms_norm": "ops.reduce_norm",
+    "max_deferred_tokens": "ops.workspace",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = getattr(importlib.import_module(f"glm_jax._src.{_MODULE_OF[name]}"), name)
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
