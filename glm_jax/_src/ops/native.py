@@ -1,0 +1,49 @@
+"""Loads the compiled module and registers its handlers with XLA."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import jax
+
+from glm_jax._src.errors import KernelUnavailableError
+
+
+@functools.cache
+def module() -> ModuleType:
+    """The pybind11 module built from `custom_calls/`, with its handlers registered."""
+    try:
+        native = importlib.import_module("glm_jax._src._native")
+    except ImportError as error:
+        raise KernelUnavailableError(
+            f"the compiled part of glm-jax did not load ({error}); install the package with pip"
+        ) from None
+    for name, platform, capsule in native.handlers():
+        jax.ffi.register_ffi_target(name, capsule, platform=platform)
+    return native
+
+
+def has_cuda() -> bool:
+    """Whether this build holds the CUDA kernels."""
+    return bool(module().has_cuda)
+
+
+def is_emulated() -> bool:
+    """Whether this is the test build that runs the CUDA kernels on the CPU."""
+    return bool(module().is_emulated)
+
+
+def require_cuda(what: str) -> None:
+    if not has_cuda():
+        raise KernelUnavailableError(
+            f"{what} needs the CUDA kernels, and this glm-jax was built for CPU only; "
+            "install it again with nvcc on the PATH"
+        )
+
+
+def cuda_call(name: str, results: Any, **options: Any) -> Callable[..., Any]:
+    """`jax.ffi.ffi_call` for one of our CUDA handlers."""
+    require_cuda(name)
+    return jax.ffi.ffi_call(name, results, **options)

@@ -1,0 +1,1 @@
+"""The step as pure functions: a ragged batch in, sampled tokens and drafts out."""
