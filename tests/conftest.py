@@ -1,6 +1,8 @@
 """Eight virtual CPU devices, a compile cache, and the `gpu` marker."""
 
+import importlib.util
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -15,6 +17,11 @@ _CACHE = os.environ.setdefault(
 jax.config.update("jax_compilation_cache_dir", _CACHE)
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 jax.config.update("jax_num_cpu_devices", 8)
+
+# The path of a module built against tests/emulator, which runs the CUDA kernels on the CPU.
+if _emulated := os.environ.get("GLM_JAX_EMULATED_MODULE"):
+    _spec = importlib.util.spec_from_file_location("glm_jax._src._native", _emulated)
+    sys.modules[_spec.name] = importlib.util.module_from_spec(_spec)
 
 
 def pytest_runtest_setup(item):

@@ -1,0 +1,48 @@
+// Handlers and Python bindings add themselves to the module from their own files.
+#pragma once
+
+#include <vector>
+
+#include "xla/ffi/api/c_api.h"
+
+namespace pybind11 {
+class module_;
+}
+
+namespace glm {
+
+struct Handler {
+  const char* name;
+  const char* platform;
+  XLA_FFI_Handler* execute;
+};
+using Binder = void (*)(pybind11::module_&);
+
+template <typename Entry>
+std::vector<Entry>& Registry() {
+  static std::vector<Entry> entries;
+  return entries;
+}
+
+template <typename Entry>
+bool Register(Entry entry) {
+  Registry<Entry>().push_back(entry);
+  return true;
+}
+
+#ifdef GLM_EMULATED
+inline constexpr const char* kCudaPlatform = "cpu";
+#else
+inline constexpr const char* kCudaPlatform = "CUDA";
+#endif
+
+}  // namespace glm
+
+#define GLM_REGISTER_CPU_HANDLER(name, symbol) \
+  static const bool registered_##symbol = ::glm::Register(::glm::Handler{name, "cpu", symbol})
+#define GLM_REGISTER_CUDA_HANDLER(name, symbol) \
+  static const bool registered_##symbol =       \
+      ::glm::Register(::glm::Handler{name, ::glm::kCudaPlatform, symbol})
+// `function` is a `void(pybind11::module_&)` that defines classes or functions on the module.
+#define GLM_REGISTER_BINDINGS(function) \
+  static const bool registered_##function = ::glm::Register<::glm::Binder>(function)

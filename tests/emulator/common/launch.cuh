@@ -1,0 +1,31 @@
+// Stands in for custom_calls/common/launch.cuh.
+#pragma once
+
+#include "intrinsics.h"
+
+namespace glm {
+
+struct LaunchShape {
+  dim3 grid;
+  dim3 block;
+  size_t shared_bytes = 0;
+  bool overlap = false;
+  unsigned cluster = 1;
+};
+
+inline int SmCount() { return 132; }
+
+template <typename... Params, typename... Args>
+cudaError_t Launch(void (*kernel)(Params...), const LaunchShape& shape, cudaStream_t,
+                   Args... args) {
+  const dim3 grid = shape.grid, block = shape.block;
+  if (grid.x * grid.y * grid.z == 0 || grid.y > 65535 || block.x * block.y * block.z > 1024 ||
+      shape.shared_bytes > 227 * 1024 || shape.cluster > 16 || grid.x % shape.cluster) {
+    return cudaErrorInvalidConfiguration;
+  }
+  const bool ended =
+      emulator::RunGrid(grid, block, shape.shared_bytes, shape.cluster, [&] { kernel(args...); });
+  return ended ? cudaSuccess : cudaErrorLaunchTimeout;
+}
+
+}  // namespace glm

@@ -1,0 +1,108 @@
+// Stands in for custom_calls/common/ptx.cuh.
+#pragma once
+
+#include <cstdlib>
+
+#include "intrinsics.h"
+
+namespace glm {
+
+template <typename T = char>
+T* SharedMemory() {
+  return reinterpret_cast<T*>(emulator::DynamicShared(emulator::Here().cluster_rank));
+}
+
+inline void WaitForPreviousKernel() {}
+inline void LetNextKernelStart() {}
+
+inline uint4 LoadStreaming(const void* address) {
+  if (uintptr_t(address) % 16) std::abort();
+  return *static_cast<const uint4*>(address);
+}
+inline void PrefetchL2(const void*) {}
+inline void PrefetchL2Bulk(const void* address, uint32_t bytes) {
+  if (uintptr_t(address) % 16 || bytes % 16) std::abort();
+}
+inline void CopyAsync16(void* shared, const void* global, bool valid = true) {
+  emulator::QueueCopy(shared, global, 16, valid);
+}
+inline void CopyAsync4(void* shared, const void* global, bool valid = true) {
+  emulator::QueueCopy(shared, global, 4, valid);
+}
+inline void CommitCopies() { emulator::CommitCopies(); }
+template <int kPending>
+void WaitForCopies() {
+  emulator::FinishCopies(kPending);
+}
+
+namespace emulator {
+
+template <typename Element>
+void Mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  constexpr int kPerRegister = 4 / sizeof(Element);
+  const uint32_t mine[6] = {a[0], a[1], a[2], a[3], b0, b1};
+  const Posts posts = Post(~0u, mine, sizeof mine);
+  auto element = [&](int lane, int reg, int i) {
+    return float(reinterpret_cast<const Element*>(posts[lane])[reg * kPerRegister + i]);
+  };
+  const int row = Here().lane / 4, first_column = Here().lane % 4 * 2;
+  for (int out = 0; out < 4; ++out) {
+    const int column = first_column + out % 2;
+    for (int half = 0; half < 2; ++half) {
+      for (int quad = 0; quad < 4; ++quad) {
+        for (int i = 0; i < kPerRegister; ++i) {
+          c[out] += element(row * 4 + quad, half * 2 + out / 2, i) *
+                    element(column * 4 + quad, 4 + half, i);
+        }
+      }
+    }
+  }
+}
+
+inline void LoadMatrices(uint32_t (&out)[4], const void* row, bool transposed) {
+  if (uintptr_t(row) % 16) std::abort();
+  const Posts posts = Post(~0u, row, 16);
+  const int group = Here().lane / 4, pair = Here().lane % 4 * 2;
+  for (int m = 0; m < 4; ++m) {
+    auto at = [&](int r, int c) -> uint32_t {
+      return reinterpret_cast<const uint16_t*>(posts[8 * m + r])[c];
+    };
+    out[m] = transposed ? at(pair, group) | at(pair + 1, group) << 16
+                        : at(group, pair) | at(group, pair + 1) << 16;
+  }
+}
+
+}  // namespace emulator
+
+inline void MmaBf16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  emulator::Mma<__nv_bfloat16>(c, a, b0, b1);
+}
+inline void MmaF16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  emulator::Mma<__half>(c, a, b0, b1);
+}
+inline void MmaE4m3(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  emulator::Mma<__nv_fp8_e4m3>(c, a, b0, b1);
+}
+inline void LoadMatrices(uint32_t (&out)[4], const void* row) {
+  emulator::LoadMatrices(out, row, false);
+}
+inline void LoadMatricesTransposed(uint32_t (&out)[4], const void* row) {
+  emulator::LoadMatrices(out, row, true);
+}
+inline uint32_t TransposeMatrix(uint32_t mine) {
+  const emulator::Posts posts = emulator::Post(~0u, &mine, sizeof mine);
+  const int group = emulator::Here().lane / 4, pair = emulator::Here().lane % 4 * 2;
+  auto at = [&](int r, int c) -> uint32_t {
+    return reinterpret_cast<const uint16_t*>(posts[r * 4 + c / 2])[c % 2];
+  };
+  return at(pair, group) | at(pair + 1, group) << 16;
+}
+
+inline unsigned ClusterRank() { return emulator::Here().cluster_rank; }
+inline void ClusterSync() { emulator::SyncCluster(); }
+template <typename T>
+T* InClusterBlock(T* shared, unsigned rank) {
+  return (T*)(emulator::DynamicShared(rank) + ((const char*)shared - SharedMemory()));
+}
+
+}  // namespace glm
