@@ -1,0 +1,134 @@
+"""Renders a conversation with the checkpoint's own template, in a sandbox."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from glm_jax._src.errors import CheckpointError, RequestError
+from glm_jax._src.text.messages import normalize_messages, normalize_tools
+from glm_jax._src.text.tags import THINK
+from glm_jax._src.text.tokenizer import LITERAL_MARK, Tokenizer
+
+MAX_NESTING = 64
+
+_NON_ASCII = re.compile(f"[^\\x00-\\x7f{LITERAL_MARK}]")
+_RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
+
+
+@dataclasses.dataclass(frozen=True)
+class ChatPrompt:
+    token_ids: list[int]
+    # Read from the prompt, because some templates ignore `enable_thinking`.
+    starts_in_reasoning: bool
+
+
+class ChatTemplate:
+    """Only the template can write control tokens. In a message they stay plain characters."""
+
+    def __init__(self, folder: str | Path, tokenizer: Tokenizer) -> None:
+        self._folder = Path(folder)
+        self._tokenizer = tokenizer
+        settings = _read_tokenizer_config(self._folder)
+        self._named_tokens = {
+            key: value.get("content") if isinstance(value, dict) else value
+            for key, value in settings.items()
+            if key.endswith("_token") and isinstance(value, str | dict)
+        }
+        source = _read_source(self._folder, settings)
+        try:
+            self._template = None if source is None else _environment().from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise CheckpointError(
+                f"The chat template in {folder} is not valid: line {error.lineno}: {error.message}"
+            ) from error
+
+    def encode(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+        *,
+        add_generation_prompt: bool = True,
+    ) -> ChatPrompt:
+        if self._template is None:
+            raise RequestError(
+                "The model has no chat template, in chat_template.jinja or "
+                "tokenizer_config.json. Send a raw prompt instead of messages."
+            )
+        for name in _RESERVED_VARIABLES:
+            if name in (template_kwargs or {}):
+                raise RequestError(f"`chat_template_kwargs` may not set `{name}`.")
+        variables = {
+            **(template_kwargs or {}),
+            "messages": normalize_messages(messages),
+            "tools": normalize_tools(tools) or None,
+            "add_generation_prompt": add_generation_prompt,
+        }
+        variables = self._mark_literal(variables, MAX_NESTING)
+        try:
+            text = self._template.render(self._named_tokens | variables)
+        except Exception as error:  # The template is a program, and can fail in any way.
+            reason = str(error).replace(LITERAL_MARK, "")
+            raise RequestError(f"The chat template failed on these messages: {reason}") from error
+        return ChatPrompt(self._tokenizer.encode_marked(text), text.rstrip().endswith(THINK))
+
+    def _mark_literal(self, value: Any, depth_left: int) -> Any:
+        if isinstance(value, str):
+            return self._tokenizer.mark_literal(value)
+        if depth_left == 0:
+            raise RequestError(f"The messages or tools nest more than {MAX_NESTING} levels deep.")
+        if isinstance(value, Mapping):
+            return {
+                self._mark_literal(key, depth_left - 1): self._mark_literal(item, depth_left - 1)
+                for key, item in value.items()
+            }
+        if isinstance(value, list | tuple):
+            return [self._mark_literal(item, depth_left - 1) for item in value]
+        return value
+
+
+def _read_tokenizer_config(folder: Path) -> dict[str, Any]:
+    path = folder / "tokenizer_config.json"
+    try:
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    except (ValueError, TypeError) as error:
+        raise CheckpointError(f"{path} is not a JSON object: {error}") from error
+
+
+def _read_source(folder: Path, settings: dict[str, Any]) -> str | None:
+    path = folder / "chat_template.jinja"
+    if path.is_file():
+        return path.read_text(encoding="utf-8")
+    source = settings.get("chat_template")
+    if isinstance(source, list):
+        return {entry.get("name"): entry.get("template") for entry in source}.get("default")
+    return source
+
+
+def _environment() -> jinja2.Environment:
+    """The settings and helpers that templates on the Hugging Face Hub are written for."""
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals.update(raise_exception=_raise, strftime_now=time.strftime)
+    return environment
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False, **options)
+    # Escaped by hand, so that the literal marks survive.
+    return _NON_ASCII.sub(lambda found: json.dumps(found[0])[1:-1], text) if ensure_ascii else text
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
