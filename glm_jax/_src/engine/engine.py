@@ -1,0 +1,274 @@
+"""The thread that schedules and launches steps, and the watchdog that outlives a stuck one."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import dataclasses
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from glm_jax._src import ranks as ranks_module
+from glm_jax._src.engine.intake import Intake, TokenIds
+from glm_jax._src.engine.outputs import Delta, EngineStats
+from glm_jax._src.engine.progress_log import ProgressLog
+from glm_jax._src.engine.request import Request
+from glm_jax._src.engine.scheduler import Scheduler, Step
+from glm_jax._src.engine_config import EngineConfig
+from glm_jax._src.errors import EngineError, GlmError
+from glm_jax._src.plan import Sizes
+from glm_jax._src.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    import jax
+
+logger = logging.getLogger(__name__)
+
+STEP_TIMEOUT_SECONDS = 300.0
+_WATCH_INTERVAL_SECONDS = 0.1
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class RequestHandle:
+    _engine: Engine
+    _request: Request
+
+    def abort(self) -> None:
+        """Ends the request and frees its pages. Does nothing if it has ended already."""
+        self._engine._abort(self._request)
+
+
+class Engine:
+    """Owns the ranks. Every method may be called from any thread."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        ranks: ranks_module.RankGroup,
+        *,
+        intake: Intake | None = None,
+        step_timeout: float = STEP_TIMEOUT_SECONDS,
+    ) -> None:
+        self.config = config
+        self.ranks = ranks
+        self.sizes: Sizes = ranks.runner.sizes
+        self.intake = intake or Intake(config)
+        self.folder, self.tokenizer = self.intake.folder, self.intake.tokenizer
+        self.vocab_size, self.max_model_len = self.intake.vocab_size, self.sizes.max_model_len
+        # Once set, the engine serves nothing more.
+        self.failure: GlmError | None = None
+
+        self._scheduler = self._new_scheduler()
+        self._progress = ProgressLog(self.stats)
+        self._step_timeout = step_timeout
+        self._busy_since: float | None = None
+        # Only the engine's thread touches the scheduler and the ranks. Others leave it work here.
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        # Guards the listeners, so that each request gets exactly one last delta.
+        self._lock = threading.RLock()
+        self._listeners: dict[Request, Callable[[Delta], None]] = {}
+        self._stopping = threading.Event()
+        self._closed = False
+        self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
+        self._thread.start()
+        threading.Thread(target=self._watch, name="engine-watchdog", daemon=True).start()
+
+    @classmethod
+    def start(
+        cls, config: EngineConfig, *, mesh: jax.sharding.Mesh | None = None, processes: bool = False
+    ) -> Engine:
+        """Starts the ranks, which load and compile the model, and an engine on them."""
+        intake = Intake(config) if config.node_rank == 0 else None
+        ranks = ranks_module.start(config, mesh=mesh, processes=processes)
+        try:
+            return cls(config, ranks, intake=intake)
+        except BaseException as error:
+            ranks.close(error)
+            raise
+
+    def check_prompt(self, token_ids: TokenIds) -> np.ndarray:
+        return self.intake.check_prompt(token_ids, self.max_model_len)
+
+    def submit(
+        self,
+        token_ids: TokenIds,
+        params: SamplingParams,
+        on_delta: Callable[[Delta], None],
+        *,
+        starts_in_reasoning: bool = False,
+    ) -> RequestHandle:
+        """Queues a request, or raises if it is invalid.
+
+        `on_delta` runs on one of the engine's threads, so it must return quickly.
+        """
+        request = self.intake.make_request(token_ids, params, self.sizes, starts_in_reasoning)
+        with self._lock:
+            self._require_running()
+            self._listeners[request] = on_delta
+            self._inbox.put(lambda: self._scheduler.add(request))
+        return RequestHandle(self, request)
+
+    def stats(self) -> EngineStats:
+        return self._scheduler.stats()
+
+    def reset_prefix_cache(self) -> None:
+        """Forgets every cached page, on the device and the host. No request may be open."""
+
+        def reset() -> None:
+            if self._scheduler.has_requests:
+                raise GlmError("the prefix cache cannot be reset while requests are open")
+            self._scheduler.cache.clear()
+
+        self.between_steps(reset)
+
+    def between_steps(self, function: Callable[[], T]) -> T:
+        """Runs `function` on the engine's thread, where it may use `ranks`, and waits for it."""
+        future: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+        def run() -> None:
+            self._busy_since = None
+            try:
+                future.set_result(function())
+            except Exception as error:
+                future.set_exception(error)
+
+        self._inbox.put(run)
+        while not concurrent.futures.wait([future], _WATCH_INTERVAL_SECONDS).done:
+            self._require_running()
+        return future.result()
+
+    def close(self) -> None:
+        """Aborts open requests, ends the ranks and frees the devices' memory."""
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            self._end_all(lambda request: request.cut_short("abort"))
+        self._inbox.put(self._stopping.set)
+        if threading.current_thread() is self._thread:
+            # From a callback, or the garbage collector: the step in hand must end first.
+            threading.Thread(target=self._close_ranks, name="engine-close").start()
+        else:
+            self._close_ranks()
+
+    def __enter__(self) -> Engine:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _close_ranks(self) -> None:
+        # After a failure, the thread may be stuck in a step for ever.
+        while self._thread.is_alive() and self.failure is None:
+            self._thread.join(_WATCH_INTERVAL_SECONDS)
+        self._progress.finish()
+        self.ranks.close(self.failure)
+
+    def _new_scheduler(self) -> Scheduler:
+        offload = self.ranks.runner.offload
+        return Scheduler(
+            self.sizes,
+            vocab_limit=self.intake.vocab_limit,
+            num_host_pages=offload.num_pages if offload else 0,
+            reload_batch=offload.batch_pages if offload else 0,
+        )
+
+    def _require_running(self) -> None:
+        if self.failure is not None:
+            raise EngineError(f"the engine has failed: {self.failure}")
+        if self._closed:
+            raise EngineError("the engine is closed")
+
+    def _abort(self, request: Request) -> None:
+        def abort() -> None:
+            self._scheduler.remove(request)
+            self._deliver(request, request.cut_short("abort"))
+
+        self._inbox.put(abort)
+
+    def _serve(self) -> None:
+        try:
+            self._run_steps()
+        except BaseException as error:
+            self._fail(self.ranks.blame(error))
+
+    def _run_steps(self) -> None:
+        unread: tuple[Step, Any] | None = None
+        while True:
+            if unread is None and not self._scheduler.has_requests:
+                self._busy_since = None
+                self._inbox.get()()
+            while not self._inbox.empty():
+                self._inbox.get()()
+            self._busy_since = time.monotonic()
+            if self._stopping.is_set():
+                break
+            # The next step is queued on the device before this thread waits for the current one.
+            launched = self._launch(self._scheduler.schedule())
+            if unread is not None:
+                step, pending = unread
+                for request, delta in self._scheduler.commit(step, pending.result()):
+                    self._deliver(request, delta)
+            unread = launched
+        if unread is not None and self.failure is None:
+            unread[1].result()
+
+    def _launch(self, step: Step) -> tuple[Step, Any] | None:
+        if step.moves:
+            self.ranks.call("move_pages", step.moves)
+        plan = step.plan()
+        return None if plan is None else (step, self.ranks.call("launch", plan))
+
+    def _deliver(self, request: Request, delta: Delta) -> None:
+        with self._lock:
+            listener = self._listeners.get(request)
+            if listener is None:
+                return
+            if delta.finish_reason:
+                del self._listeners[request]
+            try:
+                listener(delta)
+            except Exception:
+                logger.exception("A request's callback raised, so the request is dropped")
+                self._listeners.pop(request, None)
+                self._abort(request)
+
+    def _end_all(self, last_delta: Callable[[Request], Delta]) -> None:
+        for request in list(self._listeners):
+            self._deliver(request, last_delta(request))
+
+    def _watch(self) -> None:
+        # Not until `_stopping`: the last step before a close can get stuck too.
+        while self._thread.is_alive() and self.failure is None:
+            self._thread.join(_WATCH_INTERVAL_SECONDS)
+            try:
+                self.ranks.check()
+            except GlmError as error:
+                self._fail(error)
+            busy_since = self._busy_since
+            if busy_since is not None and time.monotonic() - busy_since > self._step_timeout:
+                self._fail(EngineError(f"a step did not end in {self._step_timeout:g} seconds"))
+            self._progress.tick()
+
+    def _fail(self, cause: BaseException) -> None:
+        if isinstance(cause, EngineError):
+            failure = cause
+        elif isinstance(cause, GlmError):
+            failure = EngineError(str(cause))
+        else:
+            failure = EngineError(f"a step failed: {type(cause).__name__}: {cause}")
+        with self._lock:
+            if self.failure is not None:
+                return
+            self.failure = failure
+            traceback = None if isinstance(cause, GlmError) else cause
+            logger.error("The engine has failed: %s", failure, exc_info=traceback)
+            self._end_all(lambda request: request.cut_short("error", failure))
+        self._inbox.put(self._stopping.set)
