@@ -1,0 +1,64 @@
+"""Turns `generate`'s inputs into checked token ids, before the slow start of the engine."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from glm_jax._src.cli.input_file import Input
+from glm_jax._src.config import ModelConfig
+from glm_jax._src.engine.intake import Intake
+from glm_jax._src.engine_config import EngineConfig
+from glm_jax._src.errors import RequestError
+from glm_jax._src.sampling_params import SamplingParams
+from glm_jax._src.text.chat_template import ChatPrompt, ChatTemplate
+
+# The settings that an input line may give for itself.
+LINE_SETTINGS = ("max_tokens", "temperature", "top_p", "top_k", "seed", "stop")
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    where: str
+    prompt: ChatPrompt
+    params: SamplingParams
+
+
+@contextlib.contextmanager
+def naming(where: str) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        raise type(error)(f"{where}: {error}") from None
+
+
+def prepare(
+    inputs: list[Input], params: SamplingParams, config: EngineConfig, intake: Intake
+) -> list[Task]:
+    model = ModelConfig.from_folder(intake.folder)
+    model.check_tensor_parallel(config.tensor_parallel_size)
+    longest = config.max_model_len or model.max_position_embeddings
+    template = functools.cache(lambda: ChatTemplate(intake.folder, intake.tokenizer))
+
+    def encode(fields: dict[str, Any]) -> ChatPrompt:
+        if "messages" in fields:
+            intake.require_tokenizer("a chat")
+            variables = fields.get("chat_template_kwargs")
+            if not isinstance(variables, dict | None):
+                raise RequestError("`chat_template_kwargs` must be an object")
+            return template().encode(fields["messages"], fields.get("tools"), variables)
+        prompt = fields["prompt"]
+        if not isinstance(prompt, str | list):
+            raise RequestError(f"`prompt` must be text or a list of token ids, not {prompt!r:.80}")
+        return ChatPrompt(intake.encode(prompt) if isinstance(prompt, str) else prompt, False)
+
+    tasks = []
+    for line in inputs:
+        with naming(line.where):
+            own = {key: line.fields[key] for key in LINE_SETTINGS if key in line.fields}
+            task = Task(line.where, encode(line.fields), dataclasses.replace(params, **own))
+            intake.check_prompt(task.prompt.token_ids, longest)
+            intake.check_params(task.params)
+        tasks.append(task)
+    return tasks
