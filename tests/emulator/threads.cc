@@ -44,7 +44,7 @@ struct Warp {
 
 struct Block {
   unsigned live = 0;
-  Barrier barrier;
+  Barrier barrier, named[16];
   std::vector<uint4> shared;
 };
 
@@ -65,7 +65,11 @@ struct Thread {
   std::vector<Copy> copies;
   size_t groups = 0;
 
-  bool Runnable() const { return !done && (!waits_at || waits_at->generation != generation); }
+  const std::function<bool()>* ready = nullptr;
+
+  bool Runnable() const {
+    return !done && (!waits_at || waits_at->generation != generation) && (!ready || (*ready)());
+  }
 };
 
 struct Cluster {
@@ -75,6 +79,7 @@ struct Cluster {
   Barrier barrier;
   Thread* running;
   void* scheduler;
+  size_t round = 0;
 };
 
 thread_local Cluster* cluster;
@@ -131,6 +136,7 @@ bool RunCluster(Place place, size_t shared_bytes, unsigned size, char* stacks,
   cluster = &state;
   while (state.live > 0) {
     bool progress = false;
+    ++state.round;
     for (size_t first = 0; first < threads.size(); first += 32) {
       for (bool ran = true; ran; progress |= ran) {
         ran = false;
@@ -180,6 +186,19 @@ int SyncBlock(bool vote) {
 void SyncCluster() { Arrive(cluster->barrier, cluster->live); }
 
 void SyncWarp(unsigned mask) { Post(mask, &mask, sizeof mask); }
+
+void SyncSome(unsigned id, unsigned threads) { Arrive(Me().block->named[id], threads); }
+
+void WaitUntil(const std::function<bool()>& ready) {
+  Thread& me = Me();
+  me.ready = &ready;
+  glm_switch_stack(&me.stack_pointer, cluster->scheduler);
+  me.ready = nullptr;
+}
+
+void Yield() {
+  WaitUntil([round = cluster->round] { return cluster->round != round; });
+}
 
 Posts Post(unsigned mask, const void* bytes, size_t size) {
   Warp& warp = *Me().warp;

@@ -27,6 +27,10 @@ char* DynamicShared(unsigned cluster_rank);
 int SyncBlock(bool vote = false);
 void SyncCluster();
 void SyncWarp(unsigned mask);
+void SyncSome(unsigned id, unsigned threads);
+void WaitUntil(const std::function<bool()>& ready);
+// Returns once every other warp has had a turn.
+void Yield();
 
 // Every lane in `mask` posts some bytes, and may read the others' until its next post.
 constexpr size_t kPostBytes = 32;

@@ -11,6 +11,7 @@ struct LaunchShape {
   size_t shared_bytes = 0;
   bool overlap = false;
   unsigned cluster = 1;
+  bool leave_shared = false;
 };
 
 inline int SmCount() { return 132; }

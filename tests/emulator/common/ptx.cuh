@@ -37,6 +37,53 @@ void WaitForCopies() {
 
 namespace emulator {
 
+struct PhaseBarrier {
+  int32_t bytes;
+  uint32_t pending : 15, arrivals : 15, parity : 1;
+};
+
+inline void UpdateBarrier(uint64_t* address, int arrivals, int bytes) {
+  PhaseBarrier& barrier = *reinterpret_cast<PhaseBarrier*>(address);
+  if (barrier.pending < arrivals) std::abort();
+  barrier.bytes += bytes;
+  barrier.pending -= arrivals;
+  if (barrier.pending == 0 && barrier.bytes == 0) {
+    barrier.pending = barrier.arrivals;
+    barrier.parity ^= 1;
+  }
+}
+
+}  // namespace emulator
+
+inline void InitBarrier(uint64_t* barrier, unsigned arrivals) {
+  *reinterpret_cast<emulator::PhaseBarrier*>(barrier) = {0, arrivals, arrivals, 0};
+}
+inline void Arrive(uint64_t* barrier) { emulator::UpdateBarrier(barrier, 1, 0); }
+inline void ArriveExpecting(uint64_t* barrier, uint32_t bytes) {
+  emulator::UpdateBarrier(barrier, 1, bytes);
+}
+inline void WaitForPhase(uint64_t* barrier, unsigned parity) {
+  emulator::WaitUntil(
+      [=] { return reinterpret_cast<emulator::PhaseBarrier*>(barrier)->parity != parity; });
+}
+inline void CopyBulk(void* shared, const void* global, uint32_t bytes, uint64_t* barrier,
+                     bool = false) {
+  if (uintptr_t(shared) % 16 || uintptr_t(global) % 16 || bytes % 16 || !bytes) std::abort();
+  std::memcpy(shared, global, bytes);
+  emulator::UpdateBarrier(barrier, 0, -int(bytes));
+}
+inline void FenceSharedForBulk() {}
+inline void FenceGlobalForBulk() {}
+inline void SyncSome(unsigned id, unsigned threads) { emulator::SyncSome(id, threads); }
+inline void IncrementRelease(int* counter) { ++*counter; }
+// Polled in a loop, so the other warps get a turn first.
+inline int LoadAcquire(const int* counter) {
+  emulator::Yield();
+  return *counter;
+}
+
+namespace emulator {
+
 template <typename Element>
 void Mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   constexpr int kPerRegister = 4 / sizeof(Element);
@@ -103,6 +150,9 @@ inline void ClusterSync() { emulator::SyncCluster(); }
 template <typename T>
 T* InClusterBlock(T* shared, unsigned rank) {
   return (T*)(emulator::DynamicShared(rank) + ((const char*)shared - SharedMemory()));
+}
+inline void AddInClusterBlock(unsigned* shared, unsigned rank, unsigned value) {
+  *InClusterBlock(shared, rank) += value;
 }
 
 }  // namespace glm

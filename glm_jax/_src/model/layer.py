@@ -1,0 +1,72 @@
+"""One decoder layer. It starts by closing the sum that the layer before it left open."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+from flax import nnx
+
+from glm_jax._src.config import ModelConfig
+from glm_jax._src.model.attention import Attention
+from glm_jax._src.model.execution import Execution
+from glm_jax._src.model.mlp import DenseMLP, MoE
+from glm_jax._src.ops.moe_output import Partial
+from glm_jax._src.ops.paged_cache import LayerCache, TokenBatch
+from glm_jax._src.weights import WeightSource
+
+
+class Stream(NamedTuple):
+    """What passes between layers. The hidden state is `residual` plus all ranks' `partial`."""
+
+    partial: Partial
+    residual: jax.Array
+    # The cache rows that each token attends to. None tells the next layer to run its indexer.
+    selection: jax.Array | None
+
+
+class LayerOutput(NamedTuple):
+    stream: Stream
+    cache: LayerCache
+    entering_state: jax.Array
+    mlp_input: jax.Array
+
+
+class DecoderLayer(nnx.Module):
+    def __init__(
+        self, config: ModelConfig, source: WeightSource, *, has_indexer: bool, is_moe: bool
+    ) -> None:
+        hidden = config.hidden_size
+        self.eps = config.rms_norm_eps
+        self.attention_norm = nnx.Param(source.vector("input_layernorm.weight", hidden))
+        self.attention = Attention(config, source.scope("self_attn"), has_indexer)
+        self.mlp_norm = nnx.Param(source.vector("post_attention_layernorm.weight", hidden))
+        self.mlp = (MoE if is_moe else DenseMLP)(config, source.scope("mlp"))
+
+    # Under its own `jit`, each kind of layer is traced once rather than once a layer.
+    @functools.partial(jax.jit, static_argnames=("execution", "defer"))
+    def __call__(
+        self,
+        stream: Stream,
+        cache: LayerCache,
+        tokens: TokenBatch,
+        *,
+        execution: Execution,
+        defer: bool,
+    ) -> LayerOutput:
+        backend = execution.backend
+        x, entering = execution.reduce_norm(
+            stream.partial, stream.residual, self.attention_norm[...], self.eps
+        )
+        with jax.named_scope("attention"):
+            attended, cache, selection = self.attention(
+                x, cache, tokens, stream.selection, backend=backend
+            )
+        x, residual = execution.reduce_norm(attended, entering, self.mlp_norm[...], self.eps)
+        partial: Partial
+        if isinstance(self.mlp, MoE):
+            with jax.named_scope("moe"):
+                partial = self.mlp(x, tokens.positions >= 0, defer=defer, backend=backend)
+        else:
+            with jax.named_scope("dense_mlp"):
+                partial = self.mlp(x, backend=backend)
+        return LayerOutput(Stream(partial, residual, selection), cache, entering, x)

@@ -1,0 +1,120 @@
+"""Settles what will run where, from the settings and the checkpoint's headers alone."""
+
+import dataclasses
+import functools
+import itertools
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from glm_jax._src.checkpoint.dummy import DummySource
+from glm_jax._src.checkpoint.resolve import resolve_model
+from glm_jax._src.checkpoint.shards import Checkpoint
+from glm_jax._src.checkpoint.source import CheckpointSource
+from glm_jax._src.config import ModelConfig
+from glm_jax._src.engine_config import EngineConfig
+from glm_jax._src.errors import ConfigError
+from glm_jax._src.model.decoder import Decoder, Span
+from glm_jax._src.ops.paged_cache import LayerCache, layer_cache_shapes
+from glm_jax._src.weights import WeightSource
+
+DEFAULT_DRAFTS = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    folder: Path
+    model: ModelConfig
+    # None for dummy weights.
+    checkpoint: Checkpoint | None
+    ranks: int
+    dtype: np.dtype
+    kv_dtype: str
+    drafts: int
+    spans: tuple[Span, ...]
+
+    @classmethod
+    def settle(cls, config: EngineConfig) -> "Layout":
+        is_dummy = config.load_format == "dummy"
+        folder = resolve_model(config.model, weights=not is_dummy)
+        model = ModelConfig.from_folder(folder)
+        model.check_tensor_parallel(config.tensor_parallel_size)
+        for layer in config.aux_hidden_state_layers:
+            if layer not in range(model.num_hidden_layers):
+                raise ConfigError(
+                    f"aux_hidden_state_layers names layer {layer!r}, "
+                    f"but the model has layers 0 to {model.num_hidden_layers - 1}"
+                )
+        checkpoint = None if is_dummy else Checkpoint(folder)
+        drafts = _count_drafts(config, model, checkpoint)
+        return cls(
+            folder,
+            model,
+            checkpoint,
+            config.tensor_parallel_size,
+            jnp.dtype(config.dtype),
+            _kv_dtype(config, model),
+            drafts,
+            _split_layers(model, config.pipeline_parallel_size, has_mtp=drafts > 0),
+        )
+
+    def source(self, rank: int, *, abstract: bool = False) -> WeightSource:
+        if self.checkpoint is None:
+            return DummySource(self.model, rank, self.ranks, self.dtype, abstract)
+        return CheckpointSource(self.checkpoint, rank, self.ranks, self.dtype, abstract)
+
+    @functools.cached_property
+    def outlines(self) -> dict[Span, Decoder]:
+        """One rank's modules with shapes for parameters. Building them checks every tensor."""
+        source = self.source(0, abstract=True)
+        return {
+            span: jax.eval_shape(functools.partial(Decoder, span, source)) for span in self.spans
+        }
+
+    def cache_shapes(self, span: Span, num_pages: int) -> list[LayerCache]:
+        return [
+            layer_cache_shapes(self.model, num_pages, self.kv_dtype, has_indexer)
+            for has_indexer in span.cache_has_indexer
+        ]
+
+
+def _count_drafts(config: EngineConfig, model: ModelConfig, checkpoint: Checkpoint | None) -> int:
+    prefix = f"model.layers.{model.num_hidden_layers}."
+    has_layer = model.num_nextn_predict_layers > 0 and (
+        checkpoint is None or checkpoint.has_prefix(prefix)
+    )
+    drafts = config.num_speculative_tokens
+    if drafts is None:
+        drafts = DEFAULT_DRAFTS if has_layer else 0
+    if drafts and not has_layer:
+        raise ConfigError(
+            f"--num-speculative-tokens {drafts} needs the MTP layer ({prefix}*), "
+            "which this model does not have"
+        )
+    length = config.synthetic_acceptance_length
+    if length is not None and not 1 <= length <= drafts + 1:
+        raise ConfigError(
+            f"--synthetic-acceptance-length must be from 1 to {drafts + 1} "
+            f"with {drafts} drafts, not {length}"
+        )
+    return drafts
+
+
+def _kv_dtype(config: EngineConfig, model: ModelConfig) -> str:
+    if config.kv_cache_dtype != "auto":
+        return config.kv_cache_dtype
+    return "fp8" if model.declares_fp8_cache and config.dtype != "float32" else config.dtype
+
+
+def _split_layers(model: ModelConfig, stages: int, *, has_mtp: bool) -> tuple[Span, ...]:
+    layers = model.num_hidden_layers
+    if stages > layers:
+        raise ConfigError(f"--pipeline-parallel-size {stages} is more than the {layers} layers")
+    # Rounded up, since the last stage also holds the head and the MTP layer.
+    edges = [-(-layers * stage // stages) for stage in range(stages + 1)]
+    return tuple(
+        Span(model, range(start, stop), has_mtp and stop == layers)
+        for start, stop in itertools.pairwise(edges)
+    )

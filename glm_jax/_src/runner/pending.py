@@ -1,0 +1,60 @@
+"""A step that was launched, and how its arrays become a `StepResult`."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+
+from glm_jax._src.plan import Sampled, Scores, StepPlan, StepResult
+from glm_jax._src.runner.placement import own_copy
+from glm_jax._src.step.batch import Run
+from glm_jax._src.step.step import Output
+
+
+@dataclasses.dataclass
+class PendingStep:
+    plan: StepPlan
+    runs: Sequence[Run]
+    output: Output
+    # The rows that were scored, and their `Scores` fields in batches of padded length.
+    scored_rows: Sequence[int]
+    scores: Sequence[Sequence[jax.Array]]
+    # Raises if a rank went missing, in which case the arrays hold junk.
+    check: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        self.output, self.scores = jax.tree.map(own_copy, (self.output, self.scores))
+        jax.copy_to_host_async((self.output, self.scores))
+
+    def is_ready(self) -> bool:
+        return all(leaf.is_ready() for leaf in jax.tree.leaves((self.output, self.scores)))
+
+    def result(self) -> StepResult:
+        """Waits for the step."""
+        output, batches = jax.device_get((self.output, self.scores))
+        self.check()
+        fields = [np.concatenate(field) for field in zip(*batches, strict=True)]
+        place = {row: index for index, row in enumerate(self.scored_rows)}
+
+        def scores(first_row: int, count: int) -> Scores:
+            if first_row not in place:
+                return _NO_SCORES
+            return Scores(*(field[place[first_row] :][:count] for field in fields))
+
+        result = StepResult({}, {}, {})
+        chunks = [None] * len(self.plan.decodes) + list(self.plan.chunks)
+        for run, chunk, verdict in zip(self.runs, chunks, output.verdicts.tolist(), strict=False):
+            count, finite, *token_ids = verdict
+            kept_rows = run.rows if chunk else count
+            if count:
+                sampled_scores = scores(run.first_row + kept_rows - count, count)
+                result.sampled[run.slot] = Sampled(token_ids[:count], sampled_scores, bool(finite))
+            if chunk and chunk.prompt_logprobs is not None:
+                result.prompt_scores[run.slot] = scores(run.first_row, run.rows - count)
+            if output.aux_states is not None:
+                result.aux_hidden_states[run.slot] = output.aux_states[run.first_row :][:kept_rows]
+        return result
+
+
+_NO_SCORES = Scores(np.zeros(0, np.float32), np.zeros((0, 0), np.int32), np.zeros((0, 0)))

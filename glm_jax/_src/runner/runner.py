@@ -1,0 +1,249 @@
+"""Turns step plans into launches. Every rank process has one, and all get the same calls."""
+
+import dataclasses
+import functools
+import logging
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+from tqdm import tqdm
+
+from glm_jax._src.engine_config import EngineConfig
+from glm_jax._src.model.execution import Execution
+from glm_jax._src.ops.workspace import Workspace
+from glm_jax._src.plan import Admission, StepPlan
+from glm_jax._src.runner import execution as choices
+from glm_jax._src.runner.buckets import make_buckets, pick_bucket
+from glm_jax._src.runner.budget import GIB, available_bytes, plan_budget
+from glm_jax._src.runner.layout import Layout
+from glm_jax._src.runner.pending import PendingStep
+from glm_jax._src.runner.placement import AXIS, relay
+from glm_jax._src.runner.stage import Stage
+from glm_jax._src.sampling_params import SamplingParams
+from glm_jax._src.step.batch import Bucket, Run, lay_out, pack
+from glm_jax._src.step.scoring import ROWS_A_CALL
+from glm_jax._src.step.state import settings_row
+from glm_jax._src.step.step import Output, Probe, Program
+
+logger = logging.getLogger(__name__)
+
+
+class Runner:
+    def __init__(self, config: EngineConfig, devices: np.ndarray, *, warm_up: bool = True) -> None:
+        """`devices` is [stages, ranks]. Without `warm_up`, each program compiles at first use."""
+        started = time.perf_counter()
+        self.config = config
+        self.layout = layout = Layout.settle(config)
+        self.model_config = layout.model
+        self.platform: str = devices.flat[0].platform
+        self._backend = choices.choose_backend(layout, self.platform)
+        self.budget = plan_budget(config, layout, available_bytes(config, devices))
+        self.sizes = self.budget.sizes
+        self.buckets = make_buckets(
+            self.sizes, fine=self.platform == "gpu" and not config.share_gpu
+        )
+        # Rank 0 belongs to the last stage, where the tokens come out.
+        self.stages = [
+            Stage(layout, span, self.sizes, Mesh(row, (AXIS,)))
+            for span, row in zip(layout.spans, devices[::-1], strict=True)
+        ]
+        self.local_stages = [stage for stage in self.stages if stage.is_local]
+        self._workspaces: dict[Stage, Workspace] = {}
+        self._scored_slots: set[int] = set()
+        self.offload: Any = None
+        try:
+            self.reconfigure()
+            logger.info("%s; cache in %s", self.budget.describe(), layout.kv_dtype)
+            self._load_and_compile(self.buckets if warm_up else ())
+            if warm_up:
+                self.warm_up()
+            self._meet()
+        except BaseException:
+            self.close()
+            raise
+        logger.info("ready in %.1f s", time.perf_counter() - started)
+
+    def reconfigure(self, **changes: Any) -> None:
+        """Switches `moe_finalize` or `disable_custom_all_reduce`, keeping weights and cache."""
+        self.config = config = dataclasses.replace(self.config, **changes)
+        for stage in self.local_stages:
+            workspace = None if config.disable_custom_all_reduce else self._workspaces.get(stage)
+            if workspace := workspace or choices.open_workspace(config, self.layout, stage.mesh):
+                self._workspaces[stage] = workspace
+            fuse = config.moe_finalize != "unfused"
+            stage.execution = Execution(AXIS, self.layout.ranks, self._backend, workspace, fuse)
+        if not changes:
+            logger.info("%s", choices.describe(self.local_stages[0].execution))
+
+    def launch(self, plan: StepPlan, probe: Probe | None = None) -> PendingStep | None:
+        """Enqueues a step and returns at once. None in processes outside the last stage."""
+        self.prepare(plan)
+        runs = lay_out(plan, 1 + self.sizes.num_speculative_tokens)
+        bucket = pick_bucket(self.buckets, plan, sum(run.rows for run in runs))
+        output = self.run(bucket, pack(plan, runs, bucket), probe)
+        if output is None:
+            return None
+        rows = self._rows_to_score(plan, runs)
+        padded = np.pad(np.array(rows, np.int32), (0, -len(rows) % ROWS_A_CALL))
+        scores = [self.stages[-1].score(batch) for batch in padded.reshape(-1, ROWS_A_CALL)]
+        return PendingStep(plan, runs, output, rows, scores, self.check)
+
+    def prepare(self, plan: StepPlan) -> None:
+        """Applies a plan's admissions and page writes."""
+        for admission in plan.admissions:
+            self._scored_slots.discard(admission.slot)
+            if admission.params.logprobs is not None:
+                self._scored_slots.add(admission.slot)
+            if self.stages[-1].is_local:
+                row = settings_row(admission, self.model_config.vocab_size)
+                self.stages[-1].admit(admission.slot, row)
+        if plan.page_writes:
+            entries = np.concatenate(
+                [
+                    np.column_stack(
+                        [np.full(len(pages), slot), first + np.arange(len(pages)), pages]
+                    )
+                    for slot, first, pages in plan.page_writes
+                ]
+            )
+            for stage in self.local_stages:
+                stage.write_pages(entries)
+
+    def run(self, bucket: Bucket, packed: np.ndarray, probe: Probe | None = None) -> Output | None:
+        """Takes a packed batch through the stages."""
+        result: Any = None
+        first, last = self.stages[0], self.stages[-1]
+        for before, stage in zip([None, *self.stages], self.stages, strict=False):
+            if before is not None:
+                like = stage.incoming_shapes(bucket, self.config.aux_hidden_state_layers)
+                result = relay(result, like, before.mesh, stage.mesh)
+            if stage.is_local:
+                result = stage.step(self.program(stage, bucket, probe), packed, result)
+        if first is not last:
+            cursor = last.cursor if last.is_local else None
+            first.cursor = relay(cursor, first.state_shapes.cursor, last.mesh, first.mesh)
+        return result
+
+    def program(self, stage: Stage, bucket: Bucket, probe: Probe | None = None) -> Program:
+        aux_layers = self.config.aux_hidden_state_layers
+        synthetic = self.config.synthetic_acceptance_length
+        return Program(bucket, self.sizes, stage.execution, aux_layers, synthetic, probe)
+
+    def compile(self, buckets: Iterable[Bucket], probe: Probe | None = None) -> None:
+        """Compiles these steps side by side, ahead of their first use."""
+        self._in_parallel(self._step_compilations(buckets, probe))
+        self._meet()
+
+    def warm_up(self) -> None:
+        """Runs each program once on nothing, so that no request meets a first run."""
+        neutral = SamplingParams(temperature=0, top_p=1, min_p=0, repetition_penalty=1)
+        self.prepare(StepPlan([Admission(0, neutral, np.zeros(0, np.int32), 0, (), 1)]))
+        for stage in self.local_stages:
+            stage.write_pages(np.zeros((0, 3), np.int32))
+        # A lone stage on CPU has nothing left to set up: no graphs, kernels or links.
+        if self.platform == "cpu" and len(self.stages) == 1:
+            return
+        self._meet()
+        for bucket in self.buckets:
+            jax.block_until_ready(self.run(bucket, pack(StepPlan(), [], bucket)))
+        if self.stages[-1].is_local:
+            jax.block_until_ready(self.stages[-1].score(np.zeros(ROWS_A_CALL, np.int32)))
+        self.check()
+
+    def move_pages(self, moves: Any) -> None:
+        self.offload.move(moves)
+
+    def apply(self, function: Callable[..., Any], *args: Any) -> Any:
+        return function(self, *args)
+
+    def check(self) -> None:
+        """Raises if an exchange gave up on a rank."""
+        for workspace in self._workspaces.values():
+            workspace.check()
+
+    def close(self) -> None:
+        if self.offload is not None:
+            self.offload.close()
+        for workspace in self._workspaces.values():
+            workspace.close()
+        for stage in self.stages:
+            stage.release()
+
+    def _rows_to_score(self, plan: StepPlan, runs: Sequence[Run]) -> list[int]:
+        rows: list[int] = []
+        for run, chunk in zip(runs, [None] * len(plan.decodes) + list(plan.chunks), strict=True):
+            own = range(run.first_row, run.first_row + run.rows)
+            if chunk and chunk.prompt_logprobs is not None:
+                rows += own
+            elif run.slot in self._scored_slots and not (chunk and chunk.next_token is not None):
+                rows += own[-1:] if chunk else own
+        return rows
+
+    def _load_and_compile(self, buckets: Sequence[Bucket]) -> None:
+        compilations = self._step_compilations(buckets, None)
+        if buckets and self.stages[-1].is_local:
+            compilations.append(self.stages[-1].compiled_scorer)
+        self._in_parallel(compilations, meanwhile=self._load)
+
+    def _load(self) -> None:
+        layers = sum(
+            len(stage.span.cache_has_indexer) * len(stage.mesh.local_devices)
+            for stage in self.local_stages
+        )
+        with _progress("loading", layers, "layer") as bar:
+            for stage in self.local_stages:
+                stage.load(bar.update)
+
+    def _step_compilations(
+        self, buckets: Iterable[Bucket], probe: Probe | None
+    ) -> list[Callable[[], jax.stages.Compiled]]:
+        return [
+            functools.partial(stage.compiled_step, self.program(stage, bucket, probe))
+            for bucket in buckets
+            for stage in self.local_stages
+        ]
+
+    def _in_parallel(
+        self,
+        compilations: Sequence[Callable[[], jax.stages.Compiled]],
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> None:
+        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "glm-compile")
+        try:
+            futures = [pool.submit(compilation) for compilation in compilations]
+            meanwhile()
+            with _progress("compiling", len(futures), "program") as bar:
+                for future in as_completed(futures):
+                    self._check_temporaries(future.result())
+                    bar.update()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _check_temporaries(self, compiled: jax.stages.Compiled) -> None:
+        if self.budget.available is None:
+            return
+        needed = compiled.memory_analysis().temp_size_in_bytes
+        if needed > self.budget.work:
+            logger.warning(
+                "a step needs %.2f GiB of working memory, above the %.2f GiB set aside; "
+                "lower --max-num-batched-tokens or --kv-cache-tokens",
+                needed / GIB,
+                self.budget.work / GIB,
+            )
+
+    def _meet(self) -> None:
+        """No rank may wait in an exchange while another still loads or compiles."""
+        if jax.process_count() > 1:
+            multihost_utils.sync_global_devices("glm-jax")
+
+
+def _progress(what: str, total: int, unit: str) -> tqdm:
+    quiet = not total or jax.process_index() != 0 or not logger.isEnabledFor(logging.INFO)
+    return tqdm(desc=what, total=total, unit=unit, disable=quiet, mininterval=1)

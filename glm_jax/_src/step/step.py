@@ -1,0 +1,172 @@
+"""The step: prefill chunks, decoding and draft verification are all this one function."""
+
+import dataclasses
+import enum
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from glm_jax._src.model.decoder import Decoded, Decoder
+from glm_jax._src.model.execution import Execution
+from glm_jax._src.model.layer import Stream
+from glm_jax._src.model.mlp import MoE
+from glm_jax._src.ops.moe_output import MoEOutput
+from glm_jax._src.ops.paged_cache import LayerCache
+from glm_jax._src.plan import Sizes
+from glm_jax._src.step.batch import Batch, Bucket, unpack
+from glm_jax._src.step.drafting import draft
+from glm_jax._src.step.state import Cursor, LastStep, SamplerState
+from glm_jax._src.step.verify import following_tokens, last_tokens, sampling_rows, verify
+
+
+class Probe(enum.Enum):
+    """Variants of the step for benchmarks and tests."""
+
+    # Ends at the logits, and reports each row's best token in place of a sample.
+    FORWARD = enum.auto()
+    # As FORWARD, and also returns how many distinct experts each MoE layer picked.
+    EXPERTS = enum.auto()
+    # The whole step, which also returns the logits of its drafts.
+    DRAFT_LOGITS = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """All that is fixed when a step is traced."""
+
+    bucket: Bucket
+    sizes: Sizes
+    execution: Execution
+    aux_layers: tuple[int, ...] = ()
+    synthetic_acceptance_length: float | None = None
+    probe: Probe | None = None
+
+
+class State(NamedTuple):
+    """Donated to each step."""
+
+    caches: list[LayerCache]
+    cursor: Cursor
+    sampler: SamplerState | None
+
+
+class Handoff(NamedTuple):
+    """From one pipeline stage to the same rank of the next."""
+
+    partial: jax.Array
+    residual: jax.Array
+    selection: jax.Array
+    aux_states: tuple[jax.Array, ...]
+    cursor: Cursor
+
+
+class Output(NamedTuple):
+    # int32, a row a request: how many tokens it yielded, whether they are sound, then the tokens.
+    verdicts: jax.Array
+    aux_states: jax.Array | None = None  # [T, layers, hidden]
+    probed: jax.Array | None = None
+
+
+def run_step(
+    model: Decoder,
+    state: State,
+    page_table: jax.Array,
+    packed: jax.Array,
+    incoming: Handoff | None,
+    program: Program,
+) -> tuple[State, Output | Handoff]:
+    """One rank's part of one stage's part of a step."""
+    execution = program.execution
+    cursor = state.cursor if incoming is None else incoming.cursor
+    batch = unpack(packed, program.bucket, cursor, page_table, program.sizes.max_model_len)
+    if incoming is None:
+        stream, aux_states = model.embed(batch.token_ids, execution), ()
+    else:
+        stream = Stream(incoming.partial, incoming.residual, incoming.selection)
+        aux_states = incoming.aux_states
+
+    decoded = model(stream, state.caches, batch.tokens, execution, program.aux_layers)
+    state = state._replace(caches=decoded.caches, cursor=cursor)
+    aux_states += tuple(
+        decoded.entering_states[layer] for layer in model.span.layers if layer in program.aux_layers
+    )
+    if not model.span.is_last:
+        partial, residual, selection = decoded.stream
+        partial = partial.finalize() if isinstance(partial, MoEOutput) else partial
+        return state, Handoff(partial, residual, selection, aux_states, cursor)
+
+    hidden = model.finish(decoded.stream, execution)
+    if program.probe in (Probe.FORWARD, Probe.EXPERTS):
+        return state, _stop_at_logits(model, hidden, batch, decoded, program)
+    state, output = _sample_and_draft(model, state, hidden, batch, program)
+    if aux_states:
+        order = [sorted(set(program.aux_layers)).index(layer) for layer in program.aux_layers]
+        output = output._replace(aux_states=jnp.stack([aux_states[i] for i in order], 1))
+    return state, output
+
+
+def _sample_and_draft(
+    model: Decoder, state: State, hidden: jax.Array, batch: Batch, program: Program
+) -> tuple[State, Output]:
+    assert state.sampler is not None
+    sizes, execution = program.sizes, program.execution
+    settings, last_step = state.sampler
+    own = jax.tree.map(lambda table: table[batch.slots], settings)
+    # A padding request must not switch on the slower ways to sample.
+    own = own._replace(temperature=jnp.where(batch.row_counts > 0, own.temperature, 0))
+
+    rows = sampling_rows(batch, 1 + sizes.num_speculative_tokens)
+    logits = model.head(hidden[rows.ravel()], execution).reshape(*rows.shape, -1)
+    verdict = verify(logits, batch, own, program.synthetic_acceptance_length)
+    this_step = LastStep(hidden, following_tokens(batch, verdict))
+
+    caches, next_tokens, probed = state.caches, last_tokens(verdict)[:, None], None
+    if sizes.num_speculative_tokens:
+        drafts = draft(
+            model, caches[-1], batch, this_step, verdict, own.vocab_limit, sizes, execution
+        )
+        caches = [*caches[:-1], drafts.cache]
+        next_tokens = jnp.concatenate([next_tokens, drafts.token_ids], 1)
+        if program.probe is Probe.DRAFT_LOGITS:
+            probed = jax.lax.map(lambda states: model.head(states, execution), drafts.hidden)
+
+    lengths = batch.starts + verdict.last_rows - batch.first_rows + 1
+    cursor = Cursor(
+        state.cursor.lengths.at[batch.slots].set(lengths, mode="drop"),
+        state.cursor.next_tokens.at[batch.slots].set(next_tokens, mode="drop"),
+    )
+    yielded = (jnp.arange(rows.shape[1]) < verdict.counts[:, None]).astype(jnp.int32)
+    history = settings.history.at[batch.slots[:, None], verdict.token_ids].add(yielded, mode="drop")
+    sampler = SamplerState(
+        settings._replace(history=history),
+        jax.tree.map(_overwrite_start, last_step, this_step),
+    )
+    verdicts = jnp.column_stack([verdict.counts, verdict.finite, verdict.token_ids])
+    return State(caches, cursor, sampler), Output(verdicts, probed=probed)
+
+
+def _overwrite_start(kept: jax.Array, new: jax.Array) -> jax.Array:
+    # Not `.at[:n].set`: over the whole array, its empty index crashes XLA's partitioner.
+    return jax.lax.dynamic_update_slice_in_dim(kept, new, 0, 0)
+
+
+def _stop_at_logits(
+    model: Decoder, hidden: jax.Array, batch: Batch, decoded: Decoded, program: Program
+) -> Output:
+    logits = model.head(hidden, program.execution)
+    logits = logits.reshape(program.bucket.requests, -1, logits.shape[-1])
+    finite = jnp.isfinite(logits).all((1, 2))
+    verdicts = jnp.column_stack([batch.row_counts, finite, logits.argmax(-1)])
+    if program.probe is Probe.FORWARD:
+        return Output(verdicts)
+    valid, backend = batch.tokens.positions >= 0, program.execution.backend
+    picks = jnp.stack(
+        [
+            layer.mlp.route(decoded.mlp_inputs[number], valid, backend)[0].ravel()
+            for number, layer in zip(model.span.layers, model.layers, strict=True)
+            if isinstance(layer.mlp, MoE)
+        ]
+    )
+    experts = jnp.arange(model.span.config.n_routed_experts)
+    return Output(verdicts, probed=(picks[..., None] == experts).any(1).sum(1))
