@@ -1,0 +1,1 @@
+"""`glm-jax profile` and `glm-jax doctor`."""
