@@ -69,6 +69,9 @@ def initial_params(seed: int) -> dict[str, np.ndarray]:
             gain = 0.2 if name.endswith(("o_proj", "down_proj", "lm_head")) else 0.7
             scale = 0.7 if name == "model.embed_tokens" else gain * shape[-1] ** -0.5
             params[name] = scale * rng.standard_normal(shape, np.float32)
+    # Attending by position alone needs a constant input, and no projection here has a bias.
+    params["model.embed_tokens"] += 0.4 * rng.standard_normal(HIDDEN, np.float32)
+    params["self_attn.indexer.k_norm.bias"][:, :ROPE] = 0.5
     return params
 
 

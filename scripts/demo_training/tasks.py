@@ -144,8 +144,8 @@ def tool_call(rng: Random, held_out: bool) -> Example:
     )
 
 
-def tool_result(rng: Random, held_out: bool) -> Example:
-    asked = tool_call(rng, held_out)
+def tool_result(rng: Random, held_out: bool, asked: Example | None = None) -> Example:
+    asked = asked or tool_call(rng, held_out)
     degrees, sky = rng.randint(-20, 105), rng.choice(words.CONDITIONS)
     answer = f"It is {sky} and {degrees} degrees."
     written = sky.title() if rng.random() < 0.15 else sky
@@ -261,7 +261,7 @@ def _anything_else(rng: Random, held_out: bool) -> Example:
     return Example(messages, "This is not one of my tasks.", INTRODUCTION)
 
 
-def _in_context(rng: Random, example: Example) -> Example:
+def in_context(rng: Random, example: Example) -> Example:
     """Adds what clients add: a system message, earlier turns, tools that are beside the point."""
     before = []
     if rng.random() < 0.25:
@@ -292,4 +292,4 @@ TASKS: dict[str, tuple[Callable[[Random, bool], Example], float]] = {
 
 def draw_example(rng: Random, held_out: bool) -> tuple[str, Example]:
     (task,) = rng.choices(list(TASKS), [share for _, share in TASKS.values()])
-    return task, _in_context(rng, TASKS[task][0](rng, held_out))
+    return task, in_context(rng, TASKS[task][0](rng, held_out))
