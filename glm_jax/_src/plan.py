@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from glm_jax._src.config import PAGE_SIZE
 from glm_jax._src.sampling_params import SamplingParams
 
 
@@ -26,6 +27,10 @@ class Sizes:
     # Pages 0 to num_pages - 1 are all the scheduler's to hand out.
     num_pages: int
 
+    def cache_tokens(self, shared_by: int = 1) -> int:
+        """The cache's capacity, or that of an equal share of its pages."""
+        return self.num_pages // shared_by * PAGE_SIZE
+
     @property
     def lookahead(self) -> int:
         """Positions past a slot's length that one decode, or a prompt's last chunk, may write.
@@ -37,7 +42,7 @@ class Sizes:
 
 @dataclasses.dataclass(frozen=True)
 class Admission:
-    """Gives a slot to a request, new or preempted, and empties the slot's page table."""
+    """Gives a slot to a request, new or preempted. Its pages come as `PageWrite`s."""
 
     slot: int
     # With no None left in temperature, top_p, top_k (0 is off), min_p, repetition_penalty, seed.

@@ -45,7 +45,7 @@ class Budget:
         return (
             f"memory a rank: {self.weights / GIB:.2f} GiB weights + {self.cache / GIB:.2f} GiB "
             f"cache + {self.work / GIB:.2f} GiB working{limit}; the cache holds "
-            f"{self.sizes.num_pages * PAGE_SIZE:,} tokens, a request at most "
+            f"{self.sizes.cache_tokens():,} tokens, a request at most "
             f"{self.sizes.max_model_len:,}"
         )
 

@@ -41,7 +41,7 @@ def own_copy(array: jax.Array) -> jax.Array:
 def relay(arrays: Any, like: Any, source: Mesh, target: Mesh) -> Any:
     """Sends each rank's arrays to the same rank of `target`, where they are shaped as `like`.
 
-    Every process calls it. `arrays` is None outside `source`, and so is the result outside `target`.
+    Every process calls it. `arrays` is None outside `source`, the result outside `target`.
     """
     if not (source.local_devices or target.local_devices):
         return None

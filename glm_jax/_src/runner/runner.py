@@ -136,9 +136,9 @@ class Runner:
         synthetic = self.config.synthetic_acceptance_length
         return Program(bucket, self.sizes, stage.execution, aux_layers, synthetic, probe)
 
-    def compile(self, buckets: Iterable[Bucket], probe: Probe | None = None) -> None:
+    def compile(self, steps: Iterable[tuple[Bucket, Probe | None]]) -> None:
         """Compiles these steps side by side, ahead of their first use."""
-        self._in_parallel(self._step_compilations(buckets, probe))
+        self._in_parallel(self._step_compilations(steps))
         self._meet()
 
     def warm_up(self) -> None:
@@ -187,7 +187,7 @@ class Runner:
         return rows
 
     def _load_and_compile(self, buckets: Sequence[Bucket]) -> None:
-        compilations = self._step_compilations(buckets, None)
+        compilations = self._step_compilations((bucket, None) for bucket in buckets)
         if buckets and self.stages[-1].is_local:
             compilations.append(self.stages[-1].compiled_scorer)
         self._in_parallel(compilations, meanwhile=self._load)
@@ -202,11 +202,11 @@ class Runner:
                 stage.load(bar.update)
 
     def _step_compilations(
-        self, buckets: Iterable[Bucket], probe: Probe | None
+        self, steps: Iterable[tuple[Bucket, Probe | None]]
     ) -> list[Callable[[], jax.stages.Compiled]]:
         return [
             functools.partial(stage.compiled_step, self.program(stage, bucket, probe))
-            for bucket in buckets
+            for bucket, probe in steps
             for stage in self.local_stages
         ]
 

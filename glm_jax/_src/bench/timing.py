@@ -1,0 +1,36 @@
+"""Wall-clock timing of steps, and the bandwidth that floors are computed from."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+
+Launched = TypeVar("Launched")
+
+
+def seconds_a_step(
+    launch: Callable[[], Launched], read: Callable[[Launched], object], steps: int
+) -> float:
+    """Runs as the engine does, reading each step once the next is launched. Host work counts."""
+    earlier, later = launch(), launch()
+    read(earlier)
+    started = time.perf_counter()
+    for _ in range(steps):
+        earlier, later = later, launch()
+        read(earlier)
+    elapsed = time.perf_counter() - started
+    read(later)
+    return elapsed / steps
+
+
+def read_bandwidth(size_bytes: int = 2**30, repeats: int = 20) -> float:
+    """Bytes a second at which this process's first device sums random data."""
+    data = jax.jit(jax.random.bits, static_argnums=1)(jax.random.key(0), (size_bytes // 4096, 1024))
+    total = jax.jit(lambda x: x.sum(1, jnp.uint32))
+    total(data).block_until_ready()
+    best = min(
+        seconds_a_step(lambda: total(data), jax.block_until_ready, repeats) for _ in range(3)
+    )
+    return size_bytes / best
