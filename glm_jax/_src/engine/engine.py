@@ -65,6 +65,12 @@ class Engine:
         # Once set, the engine serves nothing more.
         self.failure: GlmError | None = None
 
+        if config.synthetic_acceptance_length is not None:
+            logger.warning(
+                "--synthetic-acceptance-length %g keeps drafts whatever the model says: "
+                "THE GENERATED TEXT IS WRONG. Use it only for timing.",
+                config.synthetic_acceptance_length,
+            )
         self._scheduler = self._new_scheduler()
         self._progress = ProgressLog(self.stats)
         self._step_timeout = step_timeout

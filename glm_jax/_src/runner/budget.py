@@ -15,6 +15,7 @@ from glm_jax._src.errors import ConfigError
 from glm_jax._src.model.decoder import Span
 from glm_jax._src.plan import Sizes
 from glm_jax._src.runner.layout import Layout
+from glm_jax._src.runner.offload import STAGING_BYTES
 from glm_jax._src.step.scoring import ROWS_A_CALL
 
 logger = logging.getLogger(__name__)
@@ -25,7 +26,6 @@ _CPU_CACHE_BYTES = GIB
 _CONTEXTS_A_SLOT = 4
 # The indexer's tiles of scores, the workspaces of cuBLAS, and the allocator's gaps.
 _FIXED_WORK_BYTES = 3 * GIB // 2
-_OFFLOAD_STAGING_BYTES = GIB
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,5 +141,5 @@ def _work_bytes(
     vocabulary_rows = 6 * max(slots * (1 + layout.drafts), ROWS_A_CALL) + 4 * slots
     total = batched * token + vocabulary_rows * 4 * model.vocab_size
     if on_gpu:
-        total += _FIXED_WORK_BYTES + _OFFLOAD_STAGING_BYTES * (config.kv_offloading_size > 0)
+        total += _FIXED_WORK_BYTES + STAGING_BYTES * (config.kv_offloading_size > 0)
     return total

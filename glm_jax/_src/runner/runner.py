@@ -18,11 +18,13 @@ from tqdm import tqdm
 from glm_jax._src.engine_config import EngineConfig
 from glm_jax._src.model.execution import Execution
 from glm_jax._src.ops.workspace import Workspace
+from glm_jax._src.page_moves import PageMoves
 from glm_jax._src.plan import Admission, StepPlan
 from glm_jax._src.runner import execution as choices
 from glm_jax._src.runner.buckets import make_buckets, pick_bucket
 from glm_jax._src.runner.budget import GIB, available_bytes, plan_budget
 from glm_jax._src.runner.layout import Layout
+from glm_jax._src.runner.offload import HostOffload, open_offload
 from glm_jax._src.runner.pending import PendingStep
 from glm_jax._src.runner.placement import AXIS, relay
 from glm_jax._src.runner.stage import Stage
@@ -57,11 +59,12 @@ class Runner:
         self.local_stages = [stage for stage in self.stages if stage.is_local]
         self._workspaces: dict[Stage, Workspace] = {}
         self._scored_slots: set[int] = set()
-        self.offload: Any = None
+        self.offload: HostOffload | None = None
         try:
             self.reconfigure()
             logger.info("%s; cache in %s", self.budget.describe(), layout.kv_dtype)
             self._load_and_compile(self.buckets if warm_up else ())
+            self.offload = open_offload(config, self.stages)
             if warm_up:
                 self.warm_up()
             self._meet()
@@ -157,7 +160,8 @@ class Runner:
             jax.block_until_ready(self.stages[-1].score(np.zeros(ROWS_A_CALL, np.int32)))
         self.check()
 
-    def move_pages(self, moves: Any) -> None:
+    def move_pages(self, moves: PageMoves) -> None:
+        assert self.offload is not None
         self.offload.move(moves)
 
     def apply(self, function: Callable[..., Any], *args: Any) -> Any:
