@@ -21,13 +21,13 @@ def resolve_model(model: str | Path | None, *, weights: bool = True) -> Path:
     path = Path(model).expanduser()
     if path.is_file():
         raise CheckpointError(f"{path} is a file; give the folder that holds config.json")
-    if path.is_dir():
+    if model and path.is_dir():  # An empty string would mean the working directory.
         if not (path / "config.json").exists():
             raise CheckpointError(f"{path} holds no config.json, so it is not a checkpoint")
         return path
     if isinstance(model, Path) or not _HUB_ID.fullmatch(model):
         raise CheckpointError(
-            f"there is no folder {path}, and it is not a Hugging Face id of the form owner/name"
+            f"there is no folder {str(model)!r}, and it is not a Hugging Face id of the form owner/name"
         )
     return _download(model, weights)
 
