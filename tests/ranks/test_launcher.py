@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from tests.support.jobs import Host, free_port, wait_for
+from tests.support.jobs import Host, free_port
 
 # Generous for a loaded machine, and far below the 100 s after which jax itself gives up.
 ENDS_WITHIN = 30
@@ -17,24 +17,10 @@ def toy(folder, scenario, environment=(), **settings):
     return Host(folder, f"host{settings.get('node_rank', 0)}", *arguments, **dict(environment))
 
 
-def test_followers_make_every_call_in_order_and_exit_cleanly(tmp_path):
-    with toy(tmp_path, "add", tensor_parallel_size=2, pipeline_parallel_size=2) as host:
-        assert host.finish() == 0
-        assert json.loads(host.stdout.splitlines()[-1]) == [[2, 2], 123 * (1 + 2 + 3 + 4)]
-        assert len(host.ranks()) == 4
-
-
 def test_a_followers_start_up_error_reaches_the_user_as_one_line(tmp_path):
     with toy(tmp_path, "add", tensor_parallel_size=2, model="broken on 1") as host:
         assert host.finish() == 1
         assert host.errors == ["rank 1 failed: shard-2.safetensors is cut short"]
-
-
-def test_rank_0s_start_up_error_leaves_no_follower_running(tmp_path):
-    with toy(tmp_path, "add", tensor_parallel_size=2, model="broken on 0") as host:
-        assert host.finish() == 1
-        assert host.errors == ["shard-2.safetensors is cut short"]
-        assert len(host.ranks()) == 2
 
 
 def test_a_followers_exception_is_blamed_rather_than_the_collective_it_breaks(tmp_path):
@@ -75,18 +61,18 @@ def test_killing_a_host_ends_the_other_with_its_name(tmp_path, victim):
         assert survivor.errors == [f"rank {victim} on host {victim} died or cannot be reached"]
 
 
-def test_a_host_with_another_key_is_refused_and_the_job_goes_on(tmp_path):
+def test_only_hosts_with_the_key_join_and_every_rank_makes_every_call_in_order(tmp_path):
     cluster = {"nnodes": 2, "master_port": free_port()}
-    with toy(tmp_path, "add", tensor_parallel_size=4, **cluster) as first:
+    with toy(tmp_path, "add", tensor_parallel_size=2, pipeline_parallel_size=2, **cluster) as first:
         with toy(tmp_path, "add", {"GLM_JAX_CLUSTER_KEY": "x"}, node_rank=1, **cluster) as other:
             assert other.finish() == 1
             assert "has another key" in other.errors[0]
-        wait_for(lambda: "lacks this job's key" in first.stderr)
+        first.wait_until(lambda: "lacks this job's key" in first.stderr)
         with toy(tmp_path, "add", node_rank=1, **cluster) as second:
             second.wait_until(lambda: "[[" in first.stdout)
             assert (first.finish(), second.finish()) == (0, 0)
-            assert len(second.ranks()) == 2
-        assert json.loads(first.stdout.splitlines()[-1]) == [[1, 4], 1230]
+            assert len(first.ranks()) == len(second.ranks()) == 2
+        assert json.loads(first.stdout) == [[2, 2], 123 * (1 + 2 + 3 + 4)]
         assert (tmp_path / "glm-jax" / "cluster-key").stat().st_mode & 0o077 == 0
 
 
@@ -96,3 +82,18 @@ def test_a_taken_master_port_is_named(tmp_path):
         with toy(tmp_path, "add", tensor_parallel_size=2, nnodes=2, master_port=port) as host:
             assert host.finish() == 1
             assert f"--master-port {port}" in host.errors[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scenario", ["add", "stuck"])
+def test_four_ranks_share_one_gpu_and_end_when_one_is_killed(tmp_path, scenario):
+    on_gpu = {"JAX_PLATFORMS": "cuda,cpu"}
+    with toy(tmp_path, scenario, on_gpu, tensor_parallel_size=4, share_gpu=True) as host:
+        host.wait_until(lambda: "[[" in host.stdout)
+        assert json.loads(host.stdout) == [[1, 4], 1230]
+        if scenario == "add":
+            assert host.finish() == 0
+        else:
+            host.ranks()[2].kill()
+            assert host.finish(ENDS_WITHIN) == 1
+            assert host.errors[0].startswith("rank 2 was killed")

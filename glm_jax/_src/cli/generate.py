@@ -91,11 +91,17 @@ def _run(arguments: argparse.Namespace, config: EngineConfig, processes: bool) -
 
 
 def _stream(llm: LLM, task: Task) -> None:
+    # On a terminal, the engine's periodic log line would land in the middle of the reply.
+    logging.disable(logging.INFO)
     print(_opening(task), end="")
-    for delta in llm.stream(task.prompt, task.params):
-        print(delta.text, end="\n" if delta.finish_reason else "", flush=True)
-        if delta.finish_reason == "length" and not task.params.ignore_eos:
-            logger.info("The reply was cut at --max-tokens or --max-model-len.")
+    try:
+        for delta in llm.stream(task.prompt, task.params):
+            print(delta.text, end="", flush=True)
+    finally:
+        logging.disable(logging.NOTSET)
+        print()
+    if delta.finish_reason == "length" and not task.params.ignore_eos:
+        logger.info("The reply was cut at --max-tokens or --max-model-len.")
 
 
 def _print_batch(llm: LLM, tasks: list[Task], as_json: bool) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import faulthandler
 import json
 import logging
 import os
@@ -119,6 +120,7 @@ def exit_now(status: int) -> NoReturn:
 
 
 def log_to_stderr(default_level: str, prefix: str = "") -> None:
+    faulthandler.enable()  # a crash in native code would otherwise say nothing
     level = os.environ.get(LOG_LEVEL_VARIABLE, default_level).upper()
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter(f"{prefix}%(message)s"))

@@ -1,0 +1,50 @@
+"""JSON Lines as different editors and shells save them."""
+
+import pytest
+
+from glm_jax._src.cli.input_file import read_inputs
+from glm_jax._src.errors import RequestError
+
+FIRST, SECOND = '{"prompt": "é\u2028x"}', '{"prompt": [1, 2]}'
+
+
+def read(tmp_path, data):
+    (tmp_path / "in.jsonl").write_bytes(data)
+    return read_inputs(str(tmp_path / "in.jsonl"))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        f"{FIRST}\n{SECOND}".encode(),
+        f"\ufeff{FIRST}\r\n\r\n \t\r\n{SECOND}\r\n".encode(),
+        f"{FIRST}\r{SECOND}\r".encode(),
+        f"\ufeff{FIRST}\n\ufeff{SECOND}\n".encode(),
+        f"{FIRST}\r\n{SECOND}\r\n".encode("utf-16"),
+    ],
+    ids=["no last newline", "bom, crlf, blank lines", "cr", "joined files", "utf-16"],
+)
+def test_the_way_a_file_was_saved_does_not_change_its_prompts(tmp_path, data):
+    assert [line.fields["prompt"] for line in read(tmp_path, data)] == ["é\u2028x", [1, 2]]
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        (b'{"prompt": "x",}', r"line 3, column 1\d: broken JSON"),
+        (b'{"prompt": "\xe9"}', "line 3: byte 0xe9 is not valid UTF-8"),
+        (b'["x"]', "line 3: expected an object"),
+        (b'{"text": "x"}', "line 3: expected an object with either `prompt` or `messages`"),
+        (b'{"prompt": "x", "messages": []}', "line 3: expected an object with either"),
+        (b"[" * 200_000, "line 3: the JSON nests too deep"),
+    ],
+    ids=["comma", "latin-1", "array", "neither", "both", "deep"],
+)
+def test_a_bad_line_is_named_by_its_number_blank_lines_included(tmp_path, line, expected):
+    with pytest.raises(RequestError, match=expected):
+        read(tmp_path, SECOND.encode() + b"\r\n\r\n" + line)
+
+
+def test_a_file_of_blank_lines_is_not_a_silent_success(tmp_path):
+    with pytest.raises(RequestError, match="holds no input"):
+        read(tmp_path, b"\n\n")
