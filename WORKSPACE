@@ -1,0 +1,5 @@
+workspace(name = "glm_jax")
+
+load("//bazel:environment.bzl", "environment")
+
+environment(name = "environment")
