@@ -73,6 +73,78 @@ __device__ __forceinline__ void WaitForCopies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+// Bulk copies, and the barriers in shared memory that they complete on.
+
+__device__ __forceinline__ void InitBarrier(uint64_t* barrier, unsigned arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(SharedAddress(barrier)),
+               "r"(arrivals)
+               : "memory");
+}
+
+__device__ __forceinline__ void Arrive(uint64_t* barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(SharedAddress(barrier)) : "memory");
+}
+
+// Arrives, and keeps the phase open until bulk copies have delivered `bytes`.
+__device__ __forceinline__ void ArriveExpecting(uint64_t* barrier, uint32_t bytes) {
+  asm volatile(
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(SharedAddress(barrier)),
+      "r"(bytes)
+      : "memory");
+}
+
+// Waits for the end of the latest phase with this parity. A new barrier counts 1 as ended.
+__device__ __forceinline__ void WaitForPhase(uint64_t* barrier, unsigned parity) {
+  unsigned ended;
+  do {
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; "
+        "selp.u32 %0, 1, 0, p; }"
+        : "=r"(ended)
+        : "r"(SharedAddress(barrier)), "r"(parity)
+        : "memory");
+  } while (!ended);
+}
+
+// Addresses and size are multiples of 16. What is `read_once` is the first to leave L2.
+__device__ __forceinline__ void CopyBulk(void* shared, const void* global, uint32_t bytes,
+                                         uint64_t* barrier, bool read_once = false) {
+  uint64_t first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1], %2, [%3], %4;" ::"r"(SharedAddress(shared)),
+      "l"(global), "r"(bytes), "r"(SharedAddress(barrier)), "l"(read_once ? first : normal)
+      : "memory");
+}
+
+// Orders ordinary accesses to shared, or to global, memory before later bulk copies.
+__device__ __forceinline__ void FenceSharedForBulk() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+__device__ __forceinline__ void FenceGlobalForBulk() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
+// A barrier among `threads` of the block, in whole warps. `id` is 1 to 15.
+__device__ __forceinline__ void SyncSome(unsigned id, unsigned threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// A counter in global memory that publishes earlier writes to other blocks.
+
+__device__ __forceinline__ void IncrementRelease(int* counter) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+__device__ __forceinline__ int LoadAcquire(const int* counter) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
 // Tensor cores. Each adds A times B to `c`, in the fragment layouts of the PTX manual.
 
 __device__ __forceinline__ void MmaBf16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0,
@@ -140,6 +212,16 @@ __device__ __forceinline__ T* InClusterBlock(T* shared, unsigned rank) {
   T* mapped;
   asm("mapa.u64 %0, %1, %2;" : "=l"(mapped) : "l"(shared), "r"(rank));
   return mapped;
+}
+
+// An atomic add at the same place in the dynamic shared memory of a block of the cluster.
+__device__ __forceinline__ void AddInClusterBlock(unsigned* shared, unsigned rank, unsigned value) {
+  uint32_t mapped;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(mapped)
+      : "r"(SharedAddress(shared)), "r"(rank));
+  asm volatile("red.relaxed.cluster.shared::cluster.add.u32 [%0], %1;" ::"r"(mapped), "r"(value)
+               : "memory");
 }
 
 }  // namespace glm

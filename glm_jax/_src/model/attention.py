@@ -8,7 +8,8 @@ from flax import nnx
 
 from glm_jax._src.config import ModelConfig
 from glm_jax._src.ops.backend import Backend
-from glm_jax._src.ops.mla import AttentionWeights, attention_block
+from glm_jax._src.ops.mla import attention_block
+from glm_jax._src.ops.mla_weights import AttentionWeights
 from glm_jax._src.ops.paged_cache import LayerCache, TokenBatch
 from glm_jax._src.weights import WeightSource
 

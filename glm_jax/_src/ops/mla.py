@@ -1,34 +1,16 @@
 """One rank's attention block: multi-head latent attention over the rows an indexer selects."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from glm_jax._src.config import ModelConfig
-from glm_jax._src.ops import indexer
+from glm_jax._src.ops import indexer, mla_kernels
 from glm_jax._src.ops.backend import Backend
+from glm_jax._src.ops.mla_weights import INDEX_KEY_NORM_EPS, AttentionWeights
 from glm_jax._src.ops.paged_cache import LayerCache, TokenBatch, write_rows
 from glm_jax._src.ops.rope import rope_angles, rotate
 from glm_jax._src.ops.sparse_attention import sparse_attention
-
-INDEX_KEY_NORM_EPS = 1e-6
-
-
-class AttentionWeights(NamedTuple):
-    """Matrices are [out, in]. Parts in brackets exist only in a layer with an indexer."""
-
-    # q_a_proj, kv_a_proj_with_mqa, (wk, weights_proj), stacked.
-    down: jax.Array
-    # q_b_proj, (wq_b), stacked, with the columns multiplied by q_a_layernorm's weight. What is
-    # left of that norm is a factor per token, so nothing need run between the two projections.
-    query_up: jax.Array
-    # kv_b_proj as [heads, nope + v, latent]: each head's Wk, then its Wv.
-    kv_up: jax.Array
-    output: jax.Array
-    # Float32: kv_a_layernorm's weight, (k_norm's weight, k_norm's bias).
-    norms: jax.Array
 
 
 def attention_block(
@@ -47,7 +29,8 @@ def attention_block(
     """
     if selection is None and cache.index_keys is None:
         raise ValueError("a layer without an indexer needs an earlier layer's selection")
-    return _reference(x, weights, cache, tokens, selection, config)
+    run = mla_kernels.attention_block if backend is Backend.CUDA else _reference
+    return run(x, weights, cache, tokens, selection, config)
 
 
 def _reference(
@@ -102,6 +85,7 @@ def _reference(
         selection,
         latent_size=latent,
         scale=(nope + rope) ** -0.5,
+        backend=Backend.REFERENCE,
     )
     values = product("thc,hvc->thv", attended, weights.kv_up[:, nope:])
     return product("tk,nk->tn", values.reshape(count, -1), weights.output), cache, selection

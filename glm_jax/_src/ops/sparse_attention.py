@@ -2,25 +2,67 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from glm_jax._src.config import PAGE_SIZE
+from glm_jax._src.ops import native
+from glm_jax._src.ops.backend import Backend
 from glm_jax._src.ops.paged_cache import decode_rows
 from glm_jax._src.ops.tiling import map_token_tiles
 
 _TOKEN_TILE = 8
 _KEY_TILE = 128
 
+_KERNEL_LATENT = 512
+_KERNEL_HEADS = 16
+_KERNEL_KEYS = 64
+# Two on each multiprocessor of the smallest supported GPU.
+_RESIDENT_BLOCKS = 264
+
 _Softmax = tuple[jax.Array, jax.Array, jax.Array]
 
 
 def sparse_attention(
-    queries: jax.Array, pages: jax.Array, selection: jax.Array, *, latent_size: int, scale: float
+    queries: jax.Array,
+    pages: jax.Array,
+    selection: jax.Array,
+    *,
+    latent_size: int,
+    scale: float,
+    backend: Backend,
 ) -> jax.Array:
     """The softmax-weighted latents [T, heads, latent_size] for `queries` [T, heads, width].
 
     `selection` [T, k] holds cache rows, then -1. A token that selects nothing gets zeros.
     """
+    if backend is Backend.REFERENCE:
+        return _reference(queries, pages, selection, latent_size, scale)
+    count, heads, _ = queries.shape
+    merged = jax.ShapeDtypeStruct((count, heads, _KERNEL_LATENT), queries.dtype)
+    results = [merged, *partial_results(count, heads, selection.shape[1])]
+    call = native.cuda_call("glm_sparse_attention", results)
+    return call(queries, pages, selection, scale=np.float32(scale))[0]
+
+
+def partial_results(tokens: int, heads: int, topk: int) -> list[jax.ShapeDtypeStruct]:
+    """The kernel's outputs and log-sums for each run of a selection.
+
+    With few tokens, selections are cut into runs until the blocks fill the device.
+    """
+    blocks = tokens * -(-heads // _KERNEL_HEADS)
+    tiles = -(-topk // _KERNEL_KEYS)
+    run_tiles = -(-tiles // max(_RESIDENT_BLOCKS // blocks, 1))
+    shape = (tokens, heads, -(-tiles // run_tiles))
+    return [
+        jax.ShapeDtypeStruct((*shape, _KERNEL_LATENT), jnp.bfloat16),
+        jax.ShapeDtypeStruct(shape, jnp.float32),
+    ]
+
+
+def _reference(
+    queries: jax.Array, pages: jax.Array, selection: jax.Array, latent_size: int, scale: float
+) -> jax.Array:
     key_tile = min(_KEY_TILE, selection.shape[1])
     selection = jnp.pad(
         selection, [(0, 0), (0, -selection.shape[1] % key_tile)], constant_values=-1

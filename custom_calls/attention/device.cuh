@@ -1,0 +1,104 @@
+// Small device functions that the attention kernels share.
+#pragma once
+
+#include <cstring>
+
+#include "attention/kernels.h"
+#include "common/launch.cuh"
+#include "common/ptx.cuh"
+
+namespace glm::attention {
+
+inline constexpr unsigned kAllLanes = 0xffffffffu;
+// Stands for the logarithm of zero, and stays finite when subtracted from itself.
+inline constexpr float kLogZero = -1e30f;
+
+__host__ __device__ constexpr int CeilDiv(int a, int b) { return (a + b - 1) / b; }
+__host__ __device__ constexpr int RoundUp(int a, int b) { return CeilDiv(a, b) * b; }
+
+// Launches a kernel beside which the next one of the chain may start.
+template <typename Kernel, typename... Args>
+cudaError_t LaunchLink(Kernel kernel, LaunchShape shape, cudaStream_t stream, Args... args) {
+  shape.leave_shared = true;
+  return Launch(kernel, shape, stream, args...);
+}
+
+template <typename To, typename From>
+__device__ __forceinline__ To BitCast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(static_cast<void*>(&to), &from, sizeof to);
+  return to;
+}
+
+template <typename T>
+__device__ __forceinline__ T Load(const void* address) {
+  return *static_cast<const T*>(address);
+}
+
+template <typename T>
+__device__ __forceinline__ void Store(void* address, T value) {
+  *static_cast<T*>(address) = value;
+}
+
+__device__ __forceinline__ float2 UnpackBf16(uint32_t pair) {
+  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
+}
+
+__device__ __forceinline__ uint32_t PackBf16(float low, float high) {
+  return BitCast<uint32_t>(__floats2bfloat162_rn(low, high));
+}
+
+// E4M3 widens to half precision in one instruction, so FP8 caches compute in it; others in BF16.
+template <bool kFp8>
+struct Operands {
+  static __device__ __forceinline__ uint32_t Pack(float low, float high) {
+    return kFp8 ? BitCast<uint32_t>(__floats2half2_rn(low, high)) : PackBf16(low, high);
+  }
+  static __device__ __forceinline__ uint32_t Multiply(uint32_t a, uint32_t b) {
+    if constexpr (kFp8) return BitCast<uint32_t>(__hmul2(BitCast<__half2>(a), BitCast<__half2>(b)));
+    return BitCast<uint32_t>(__hmul2(BitCast<__nv_bfloat162>(a), BitCast<__nv_bfloat162>(b)));
+  }
+};
+
+// The two E4M3 codes in the low half of `codes`, in half precision.
+__device__ __forceinline__ uint32_t WidenE4m3(uint32_t codes) {
+  return BitCast<uint32_t>(__nv_cvt_fp8x2_to_halfraw2(uint16_t(codes), __NV_E4M3));
+}
+
+__device__ __forceinline__ float WarpSum(float value) {
+#pragma unroll
+  for (int bit = 16; bit; bit >>= 1) value += __shfl_xor_sync(kAllLanes, value, bit);
+  return value;
+}
+
+// A token's number of positions, itself included; 0 for padding.
+__device__ __forceinline__ int LengthOf(const Tokens& tokens, int token) {
+  return min(tokens.positions[token] + 1, tokens.table_pages * kPageSize);
+}
+
+__device__ __forceinline__ const int* PagesOf(const Tokens& tokens, int slot) {
+  return tokens.page_table + size_t(slot) * tokens.table_pages;
+}
+
+// Where pair `pair` of an indexer query's head goes, so that scoring loads whole mma fragments.
+// ldmatrix hands a lane four adjacent FP8 codes, but two BF16 pairs that lie eight apart.
+template <bool kFp8>
+__device__ __forceinline__ int IndexQueryWord(int head, int pair) {
+  const int quad_lane = kFp8 ? pair % 8 / 2 : pair % 4;
+  const int depth_half = kFp8 ? pair % 2 : pair % 8 / 4;
+  const int fragment = head / 16 * 8 + pair / 8;
+  return (fragment * 32 + head % 8 * 4 + quad_lane) * 4 + head / 8 % 2 + 2 * depth_half;
+}
+
+// Called by every thread of the grid.
+__device__ __forceinline__ void StartPrefetch(const Prefetch& prefetch) {
+  const int blocks = gridDim.x * gridDim.y * gridDim.z;
+  const int block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+  if (prefetch.bytes == 0) return;
+  for (int row = threadIdx.x * blocks + block; row < prefetch.rows; row += blocks * blockDim.x) {
+    PrefetchL2Bulk(prefetch.data + size_t(row) * prefetch.stride, prefetch.bytes);
+  }
+}
+
+}  // namespace glm::attention

@@ -1,0 +1,135 @@
+// The kernels of the attention block, in the order in which they run.
+//
+// Each takes `overlap` (see LaunchShape). The first kernel of a handler never overlaps, so the
+// later ones may read weights and `Tokens` before they wait.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+namespace glm::attention {
+
+using Bf16 = __nv_bfloat16;
+
+inline constexpr int kPageSize = 64;
+inline constexpr int kLatent = 512;
+inline constexpr int kRotary = 64;
+inline constexpr int kKeyWidth = kLatent + kRotary;
+inline constexpr int kIndexHeads = 32;
+inline constexpr int kIndexWidth = 128;
+inline constexpr int kMaxSelected = 2048;
+inline constexpr int kMaxHeadWidth = 512;
+
+// Row layouts are those of ops/paged_cache.py.
+inline constexpr int kScaleField = 16;
+template <bool kFp8>
+inline constexpr int kLatentRowBytes = kFp8 ? kLatent + kScaleField + 2 * kRotary : 2 * kKeyWidth;
+template <bool kFp8>
+inline constexpr int kIndexRowBytes = kFp8 ? kIndexWidth + kScaleField : 2 * kIndexWidth;
+
+struct Pages {
+  char* data;
+  int rows;
+  bool fp8;
+};
+
+struct Tokens {
+  int count;
+  const int* positions;
+  const int* slots;
+  const int* cache_rows;
+  const int* page_table;
+  int table_pages;
+};
+
+// Weights of a later kernel, to fetch into L2 while this one leaves the memory bus idle.
+struct Prefetch {
+  const char* data = nullptr;
+  int rows = 0;
+  int stride = 0;
+  int bytes = 0;
+};
+
+// Norms, rotates and caches each token's keys, and turns its queries into absorbed form.
+struct PrepareParams {
+  Tokens tokens;
+  int heads, query_rank, nope, value_width;
+  float eps, index_eps;
+  double turns[kRotary / 2];
+  const Bf16* down;  // [T, query_rank + kKeyWidth (+ kIndexWidth + kIndexHeads)]
+  int down_stride;
+  const Bf16* queries;  // [T, heads * (nope + kRotary) (+ kIndexHeads * kIndexWidth)]
+  int query_stride;
+  const Bf16* kv_up;  // [heads, nope + value_width, kLatent]
+  const float* norms;
+  Pages latents;
+  Bf16* absorbed;       // [T, heads, kKeyWidth]
+  float* query_scales;  // [T]: the factor that the query norm still owes
+  // Null when the indexer does not run.
+  char* index_keys;
+  uint32_t* index_queries;  // [T, kIndexHeads * kIndexWidth / 2], as IndexQueryWord orders them
+  float* head_weights;      // [T, kIndexHeads]
+  Prefetch prefetch;
+};
+cudaError_t LaunchPrepare(const PrepareParams& params, bool overlap, cudaStream_t stream);
+
+// Scores every position up to each token's own. Tokens that keep all their positions are skipped.
+struct IndexScoreParams {
+  Tokens tokens;
+  int group;  // Consecutive tokens that share a block, and so their keys: 1 to 8.
+  int topk;
+  Pages keys;
+  const uint32_t* queries;
+  const float* head_weights;
+  float* scores;  // [T, table_pages * kPageSize]
+  int splits;
+};
+cudaError_t LaunchIndexScores(const IndexScoreParams& params, bool overlap, cudaStream_t stream);
+
+// The cache rows of each token's `topk` best positions, in order of position, then -1.
+struct TopKParams {
+  Tokens tokens;
+  int topk;
+  const float* scores;
+  int* selection;  // [T, topk]
+  int cluster;
+};
+cudaError_t LaunchTopK(const TopKParams& params, bool overlap, cudaStream_t stream);
+
+// Attention over equal runs of each token's selection, each normalized on its own.
+struct Partials {
+  int tokens, heads, splits;
+  Bf16* outputs;    // [T, heads, splits, kLatent]
+  float* log_sums;  // [T, heads, splits], base 2
+};
+struct SparseAttentionParams {
+  const Bf16* queries;        // [T, heads, kKeyWidth]
+  const float* query_scales;  // [T], or null
+  float scale;
+  Pages latents;
+  const int* selection;
+  int topk;
+  bool selection_is_ready;  // No kernel of this chain writes it.
+  Partials partials;
+  Prefetch prefetch;
+  int early;
+};
+cudaError_t LaunchSparseAttention(const SparseAttentionParams& params, bool overlap,
+                                  cudaStream_t stream);
+
+// Merges the runs into [T, heads, kLatent].
+cudaError_t LaunchMerge(const Partials& partials, Bf16* merged, cudaStream_t stream);
+
+// Merges the runs and applies each head's Wv.
+struct ValueParams {
+  Partials partials;
+  int nope, value_width;
+  const Bf16* kv_up;
+  Bf16* values;  // [T, heads * value_width]
+  Prefetch prefetch;
+};
+cudaError_t LaunchValues(const ValueParams& params, bool overlap, cudaStream_t stream);
+
+}  // namespace glm::attention

@@ -1,0 +1,22 @@
+"""The parameters of one rank's attention block, as both the reference and the kernels read them."""
+
+from typing import NamedTuple
+
+import jax
+
+INDEX_KEY_NORM_EPS = 1e-6
+
+
+class AttentionWeights(NamedTuple):
+    """Matrices are [out, in]. Parts in brackets exist only in a layer with an indexer."""
+
+    # q_a_proj, kv_a_proj_with_mqa, (wk, weights_proj), stacked.
+    down: jax.Array
+    # q_b_proj, (wq_b), stacked, with the columns multiplied by q_a_layernorm's weight. What is
+    # left of that norm is a factor per token, so nothing need run between the two projections.
+    query_up: jax.Array
+    # kv_b_proj as [heads, nope + v, latent]: each head's Wk, then its Wv.
+    kv_up: jax.Array
+    output: jax.Array
+    # Float32: kv_a_layernorm's weight, (k_norm's weight, k_norm's bias).
+    norms: jax.Array
