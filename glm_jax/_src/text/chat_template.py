@@ -35,15 +35,14 @@ class ChatTemplate:
     """Only the template can write control tokens. In a message they stay plain characters."""
 
     def __init__(self, folder: str | Path, tokenizer: Tokenizer) -> None:
-        self._folder = Path(folder)
         self._tokenizer = tokenizer
-        settings = _read_tokenizer_config(self._folder)
-        self._named_tokens = {
+        settings = _read_tokenizer_config(Path(folder))
+        self.named_tokens = {
             key: value.get("content") if isinstance(value, dict) else value
             for key, value in settings.items()
             if key.endswith("_token") and isinstance(value, str | dict)
         }
-        source = _read_source(self._folder, settings)
+        self.source = source = _read_source(Path(folder), settings)
         try:
             self._template = None if source is None else _environment().from_string(source)
         except jinja2.TemplateSyntaxError as error:
@@ -75,7 +74,7 @@ class ChatTemplate:
         }
         variables = self._mark_literal(variables, MAX_NESTING)
         try:
-            text = self._template.render(self._named_tokens | variables)
+            text = self._template.render(self.named_tokens | variables)
         except Exception as error:  # The template is a program, and can fail in any way.
             reason = str(error).replace(LITERAL_MARK, "")
             raise RequestError(f"The chat template failed on these messages: {reason}") from error

@@ -28,6 +28,8 @@ def normalize_messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, 
 
 def normalize_tools(tools: Sequence[Mapping[str, Any]] | None) -> list[dict[str, Any]]:
     """Keeps each function's keys in the order sent, since the template prints them so."""
+    if not isinstance(tools, list | tuple | None):
+        raise RequestError("`tools` must be a list.")
     normalized = []
     for i, tool in enumerate(tools or ()):
         if not isinstance(tool, Mapping) or tool.get("type", "function") != "function":

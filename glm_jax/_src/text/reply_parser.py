@@ -37,16 +37,15 @@ class Reply:
     @staticmethod
     def join(pieces: Iterable[Reply]) -> Reply:
         pieces = list(pieces)
-        calls: list[ToolCall] = []
+        calls: dict[int, ToolCall] = {}
         for piece in pieces:
             for call in piece.tool_calls:
-                if call.name is not None:
-                    calls.append(ToolCall(call.index, call.name))
-                calls[-1].arguments += call.arguments
+                joined = calls.setdefault(call.index, ToolCall(call.index, call.name))
+                joined.arguments += call.arguments
         return Reply(
             "".join(piece.reasoning for piece in pieces),
             "".join(piece.content for piece in pieces),
-            calls,
+            list(calls.values()),
         )
 
 
@@ -130,6 +129,10 @@ class ReplyParser:
     def inside_call(self) -> bool:
         """Whether a call was announced and its arguments are still open."""
         return self._state not in (_State.REASONING, _State.CONTENT, _State.NAME)
+
+    @property
+    def made_whole_calls(self) -> bool:
+        return self.num_calls > 0 and not self.inside_call
 
     @property
     def _streams_value(self) -> bool:

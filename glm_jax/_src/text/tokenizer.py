@@ -108,7 +108,7 @@ class Tokenizer:
         self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
         # The library sees only the text between control tokens, so it is built without them.
-        plain = {**spec, "added_tokens": [], "truncation": None, "padding": None}
+        plain: dict[str, Any] = {**spec, "added_tokens": [], "truncation": None, "padding": None}
         backend: Any = tokenizers.Tokenizer.from_str(json.dumps(plain))
         self._backend = backend.compile() if hasattr(backend, "compile") else backend
         self._encode_batch = getattr(self._backend, "encode_batch_fast", self._backend.encode_batch)

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible HTTP server. Only `config` may be imported without FastAPI."""

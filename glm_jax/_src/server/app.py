@@ -1,0 +1,143 @@
+"""The routes, and what guards them: the API key and the bounds on a request's body."""
+
+import asyncio
+import hmac
+import time
+from typing import Any
+
+import prometheus_client
+from fastapi import FastAPI, Request, Response
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from glm_jax._src.errors import GlmError
+from glm_jax._src.server.config import ServerConfig
+from glm_jax._src.server.errors import ApiError
+from glm_jax._src.server.protocol import (
+    Body,
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    TokenizeBody,
+)
+from glm_jax._src.server.service import Service
+
+STALLED_UPLOAD_SECONDS = 60.0
+
+_OPEN_PATHS = ("/health", "/metrics")
+_SCHEMA_PATH = "#/components/schemas/{model}"
+
+
+def build_app(service: Service, config: ServerConfig) -> ASGIApp:
+    app = FastAPI(title="glm-jax", docs_url=None, redoc_url=None)
+    engine, started = service.engine, int(time.time())
+
+    async def read(request: Request) -> bytes:
+        return await _read_body(request, config.max_body_mib)
+
+    @app.post("/v1/chat/completions", openapi_extra=_takes(ChatBody))
+    async def chat_completions(request: Request) -> Response:
+        return await service.generate(service.prepare_chat, await read(request))
+
+    @app.post("/v1/completions", openapi_extra=_takes(CompletionBody))
+    async def completions(request: Request) -> Response:
+        return await service.generate(service.prepare_completion, await read(request))
+
+    @app.post("/tokenize", openapi_extra=_takes(TokenizeBody))
+    async def tokenize(request: Request) -> Response:
+        return await service.answer(service.tokenize, await read(request))
+
+    @app.post("/detokenize", openapi_extra=_takes(DetokenizeBody))
+    async def detokenize(request: Request) -> Response:
+        return await service.answer(service.detokenize, await read(request))
+
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> dict[str, Any]:
+        template = service.template
+        return {"eos_token": None, **template.named_tokens, "chat_template": template.source}
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        service.check_model(name)
+        return {
+            "id": service.model_name,
+            "object": "model",
+            "created": started,
+            "owned_by": "glm-jax",
+            "root": engine.config.model or str(engine.folder),
+            "max_model_len": engine.max_model_len,
+            # When set, the text is wrong. Evaluations check it.
+            "synthetic_acceptance_length": engine.config.synthetic_acceptance_length,
+        }
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [await model(service.model_name)]}
+
+    @app.get("/health")
+    async def health() -> Response:
+        if engine.failure is not None:
+            raise ApiError(503, "engine_unavailable", "The engine has failed. See the log.")
+        if service.admission.draining:
+            raise ApiError(503, "shutting_down", "The server is shutting down.")
+        return Response()
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(service.metrics.render(), media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+    @app.exception_handler(GlmError)
+    async def refuse(request: Request, error: GlmError) -> Response:
+        return ApiError.from_refusal(error).response()
+
+    @app.exception_handler(HTTPException)
+    async def refuse_route(request: Request, error: HTTPException) -> Response:
+        message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
+        response = ApiError(error.status_code, "unknown_route", message).response()
+        response.headers.update(error.headers or {})
+        return response
+
+    # Bodies are parsed off the event loop, so FastAPI does not learn of their types by itself.
+    bodies: list[type[Body]] = [ChatBody, CompletionBody, TokenizeBody, DetokenizeBody]
+    _, schemas = models_json_schema([(b, "validation") for b in bodies], ref_template=_SCHEMA_PATH)
+    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+    return app if config.api_key is None else _require_key(app, config.api_key)
+
+
+def _takes(body: type[Body]) -> dict[str, Any]:
+    schema = {"$ref": _SCHEMA_PATH.format(model=body.__name__)}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+def _require_key(app: ASGIApp, key: str) -> ASGIApp:
+    """Wraps the whole app, so that a new route is guarded unless it is listed as open."""
+    refusal = ApiError(401, "invalid_api_key", "Send the API key as `Authorization: Bearer KEY`.")
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        has_key = scheme.lower() == b"bearer" and hmac.compare_digest(token, key.encode())
+        handler = app if has_key or scope["path"] in _OPEN_PATHS else refusal.response()
+        await handler(scope, receive, send)
+
+    return guarded
+
+
+async def _read_body(request: Request, max_mib: int) -> bytes:
+    def check(num_bytes: int) -> None:
+        if num_bytes > max_mib << 20:
+            message = f"The body is larger than the limit of {max_mib} MiB (--max-body-mib)."
+            raise ApiError(413, "body_too_large", message)
+
+    check(int(request.headers.get("content-length", 0)))
+    data, loop = bytearray(), asyncio.get_running_loop()
+    try:
+        async with asyncio.timeout(STALLED_UPLOAD_SECONDS) as deadline:
+            async for chunk in request.stream():
+                data += chunk
+                check(len(data))
+                deadline.reschedule(loop.time() + STALLED_UPLOAD_SECONDS)
+    except (TimeoutError, ClientDisconnect):
+        raise ApiError(408, "upload_stalled", "The body stopped arriving.") from None
+    return bytes(data)

@@ -1,0 +1,159 @@
+"""What the routes do: admit a request, prepare it off the event loop, hand it to the engine."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from pydantic_core import to_json
+from starlette.responses import Response
+
+from glm_jax._src.engine.engine import Engine
+from glm_jax._src.errors import ContextLengthError, GlmError, RequestError
+from glm_jax._src.server.admission import Admission
+from glm_jax._src.server.choices import ChatChoice, Choice, CompletionChoice
+from glm_jax._src.server.config import ServerConfig
+from glm_jax._src.server.errors import ApiError
+from glm_jax._src.server.generation import Generation
+from glm_jax._src.server.metrics import Metrics
+from glm_jax._src.server.protocol import (
+    MAX_PROMPTS,
+    Body,
+    ChatBody,
+    CompletionBody,
+    Conversation,
+    DetokenizeBody,
+    GenerationBody,
+    TokenizeBody,
+)
+from glm_jax._src.server.responses import GenerationResponse
+from glm_jax._src.text.chat_template import ChatPrompt, ChatTemplate
+
+_LARGE_BODY_BYTES = 1 << 20
+
+_Body = TypeVar("_Body", bound=Body)
+_Result = TypeVar("_Result")
+Prepared = tuple[GenerationBody, Sequence[Choice]]
+
+
+class Service:
+    def __init__(self, engine: Engine, config: ServerConfig) -> None:
+        self.engine = engine
+        self.model_name = config.served_model_name or str(engine.config.model or "demo")
+        self.template = ChatTemplate(engine.folder, engine.tokenizer)
+        self.admission = Admission(
+            engine.sizes.max_num_seqs + config.max_num_queued_reqs, config.max_num_queued_tokens
+        )
+        self.metrics = Metrics(self.model_name, engine.stats, self.admission)
+        self._open: set[Generation] = set()
+        # Large prompts queue among themselves, so that they never hold up a small one.
+        self._small_work = ThreadPoolExecutor(4, "prepare")
+        self._large_work = ThreadPoolExecutor(2, "prepare-large")
+
+    async def generate(self, prepare: Callable[[bytes], Prepared], data: bytes) -> Response:
+        generation = Generation(self.engine, self.admission.enter(), self.metrics)
+        self._open.add(generation)
+
+        def end() -> None:
+            self._open.discard(generation)
+            generation.close()
+
+        try:
+            await self._off_loop(lambda: generation.submit(*prepare(data)), len(data))
+        except BaseException:
+            end()
+            raise
+        return GenerationResponse(generation, self.model_name, end)
+
+    async def answer(self, compute: Callable[[bytes], dict[str, Any]], data: bytes) -> Response:
+        """For the routes that need no engine step."""
+        ticket = self.admission.enter()
+        try:
+            content = await self._off_loop(lambda: to_json(compute(data)), len(data))
+        finally:
+            ticket.release()
+        return Response(content, media_type="application/json")
+
+    def fail_open_requests(self, error: GlmError) -> None:
+        for generation in self._open:
+            generation.fail(error)
+
+    def close(self) -> None:
+        for pool in (self._small_work, self._large_work):
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def prepare_chat(self, data: bytes) -> Prepared:
+        body = self._parse(ChatBody, data)
+        prompt = self._render(body)
+        self._check_size(body, [prompt.token_ids])
+        return body, [ChatChoice(body, i, prompt, self.engine.tokenizer) for i in range(body.n)]
+
+    def prepare_completion(self, data: bytes) -> Prepared:
+        body, tokenizer = self._parse(CompletionBody, data), self.engine.tokenizer
+        prompts = [self.engine.intake.encode(p) if isinstance(p, str) else p for p in body.prompts]
+        self._check_size(body, prompts)
+        return body, [
+            CompletionChoice(body, i, prompts[i // body.n], tokenizer)
+            for i in range(len(prompts) * body.n)
+        ]
+
+    def tokenize(self, data: bytes) -> dict[str, Any]:
+        body, tokenizer = self._parse(TokenizeBody, data), self.engine.tokenizer
+        if (body.prompt is None) == ("messages" not in body.model_fields_set):
+            raise RequestError("Send either `prompt` or `messages`.")
+        if body.prompt is None:
+            ids = self._render(body).token_ids
+        else:
+            ids = self.engine.intake.encode(body.prompt)
+        reply = {"count": len(ids), "max_model_len": self.engine.max_model_len, "tokens": ids}
+        if body.return_token_strs:
+            reply["token_strs"] = [tokenizer.decode([i]) for i in ids]
+        return reply
+
+    def detokenize(self, data: bytes) -> dict[str, Any]:
+        ids, vocab_size = self._parse(DetokenizeBody, data).tokens, self.engine.vocab_size
+        if ids and max(ids) >= vocab_size:
+            raise RequestError(f"Token id {max(ids)} is outside the vocabulary of {vocab_size}.")
+        return {"prompt": self.engine.tokenizer.decode(ids)}
+
+    def check_model(self, name: str | None) -> None:
+        if name and name != self.model_name:
+            message = f"The model {name[:200]!r} does not exist. This is {self.model_name!r}."
+            raise ApiError(404, "model_not_found", message, param="model")
+
+    async def _off_loop(self, work: Callable[[], _Result], num_bytes: int) -> _Result:
+        pool = self._large_work if num_bytes > _LARGE_BODY_BYTES else self._small_work
+        return await asyncio.get_running_loop().run_in_executor(pool, work)
+
+    def _parse(self, kind: type[_Body], data: bytes) -> _Body:
+        body = kind.parse(data)
+        self.check_model(body.model)
+        return body
+
+    def _render(self, body: Conversation) -> ChatPrompt:
+        messages: Any = body.messages
+        return self.template.encode(
+            messages,
+            body.offered_tools(),
+            body.template_kwargs(),
+            add_generation_prompt=body.add_generation_prompt,
+        )
+
+    def _check_size(self, body: GenerationBody, prompts: list[list[int]]) -> None:
+        """Runs before any prompt of a batch is submitted."""
+        limit, longest = self.engine.max_model_len, max(map(len, prompts))
+        reply = body.stated_max_tokens or 1
+        if longest + reply > limit:
+            raise ContextLengthError(
+                f"This model's maximum context length is {limit} tokens. However, you requested "
+                f"{longest + reply} tokens ({longest} in the prompt, {reply} in the completion). "
+                "Shorten the prompt or lower the maximum number of tokens."
+            )
+        num_sequences, max_tokens = len(prompts) * body.n, self.admission.max_queued_tokens
+        if num_sequences > MAX_PROMPTS or (
+            num_sequences > 1 and body.n * sum(map(len, prompts)) > max_tokens
+        ):
+            raise RequestError(
+                f"`n` times the prompts may come to at most {MAX_PROMPTS} sequences "
+                f"and {max_tokens} tokens."
+            )

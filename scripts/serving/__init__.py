@@ -1,0 +1,1 @@
+"""Parts shared by the scripts that measure a server."""

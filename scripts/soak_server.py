@@ -1,0 +1,196 @@
+"""Loads a running server with good, bad and abandoned requests, and checks that it loses nothing.
+
+    python scripts/soak_server.py http://127.0.0.1:8000 --minutes 30 --clients 64
+
+It fails if a reply is cut short, a bad request gets anything but a 4xx, a page or a place in the
+queue is still held at the end, or the memory of the serving process grows.
+"""
+
+import argparse
+import asyncio
+import collections
+import contextlib
+import json
+import os
+import random
+import statistics
+import time
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+MUST_END_AT_ZERO = (
+    "vllm:num_requests_running",
+    "vllm:num_requests_waiting",
+    "vllm:kv_cache_usage_perc",
+    "glm_jax:open_sequences",
+)
+MAX_MEMORY_GROWTH = 0.03
+# The last aborts take a step or two.
+SETTLE_SECONDS = 30.0
+BAD_REQUESTS = [
+    (COMPLETIONS, b'{"prompt": [2000000000]}'),
+    (COMPLETIONS, b'{"prompt": ""}'),
+    (COMPLETIONS, b'{"prompt": [[1, 2], []]}'),
+    (COMPLETIONS, b'{"prompt": "a", "temperature": NaN}'),
+    (COMPLETIONS, b'{"prompt": "a", "top_p": -1e300}'),
+    (COMPLETIONS, b'{"prompt": "a", "max_tokens": 99999999999999999999}'),
+    (COMPLETIONS, b'{"prompt": "a", "logit_bias": {"-1": 5}}'),
+    (COMPLETIONS, b'{"prompt": "\\ud800"}'),
+    (CHAT, b'{"messages": [{"role": "robot"}]}'),
+    (CHAT, b'{"messages": ' + b"[" * 10_000),
+    (CHAT, b"\xff\x00"),
+]
+
+
+class Fault(Exception):
+    """The server did something wrong."""
+
+
+def good_request(rng: random.Random) -> tuple[str, dict[str, Any]]:
+    # A few shared openings hit the prefix cache; the rest churns it.
+    text = f"Notes, part {rng.randrange(8)}. " * rng.randrange(12)
+    text += " ".join(str(rng.randrange(1000)) for _ in range(rng.randrange(1, 20)))
+    body = {
+        "max_tokens": rng.randrange(1, 24),
+        "ignore_eos": True,
+        "return_token_ids": True,
+        "n": rng.choice([1, 1, 1, 2]),
+        "temperature": rng.choice([0, 0.7, 1]),
+        "stream": rng.random() < 0.5,
+        "stream_options": {"include_usage": True},
+    }
+    if rng.random() < 0.5:
+        return CHAT, body | {"messages": [{"role": "user", "content": text}]}
+    return COMPLETIONS, body | {"prompt": text, "logprobs": rng.choice([None, 2])}
+
+
+async def send_good(session: aiohttp.ClientSession, rng: random.Random) -> None:
+    path, body = good_request(rng)
+    async with session.post(path, json=body) as response:
+        data = await response.read()
+    if response.status != 200:
+        raise Fault(f"A good request got {response.status}: {data[:200]!r}")
+    if not body["stream"]:
+        events = [json.loads(data)]
+    elif data.endswith(b"data: [DONE]\n\n"):
+        events = [json.loads(line[6:]) for line in data.splitlines() if line.startswith(b"data: {")]
+    else:
+        raise Fault("A stream ended without [DONE].")
+    if "error" in events[-1]:
+        raise Fault(f"A stream failed: {events[-1]['error']['message']}")
+    lengths = [0] * body["n"]
+    for choice in (choice for event in events for choice in event["choices"]):
+        lengths[choice["index"]] += len(choice["token_ids"])
+    counted = events[-1]["usage"]["completion_tokens"]
+    if lengths != [body["max_tokens"]] * body["n"] or counted != sum(lengths):
+        raise Fault(f"Asked for {body['max_tokens']} tokens; got {lengths}, counted as {counted}.")
+
+
+async def send_bad(session: aiohttp.ClientSession, rng: random.Random) -> None:
+    path, data = rng.choice(BAD_REQUESTS)
+    async with session.post(path, data=data) as response:
+        await response.read()
+    if not 400 <= response.status < 500:
+        raise Fault(f"{data[:60]!r} got {response.status}.")
+
+
+async def abandon(session: aiohttp.ClientSession, rng: random.Random) -> None:
+    """Hangs up after 1 ms to 10 s, or some way into the stream."""
+    path, body = good_request(rng)
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(None if body["stream"] else 10 ** rng.uniform(-3, 1)):
+            async with session.post(path, json=body | {"max_tokens": 500}) as response:
+                for _ in range(rng.randrange(4)):
+                    await response.content.readany()
+                response.close()
+
+
+async def run_client(
+    session: aiohttp.ClientSession, seed: int, deadline: float, tally: dict[str, Any]
+) -> None:
+    rng = random.Random(seed)
+    while time.monotonic() < deadline:
+        [action] = rng.choices([send_good, abandon, send_bad], [6, 2, 2])
+        try:
+            await action(session, rng)
+            tally["requests"][action.__name__] += 1
+        except (Fault, aiohttp.ClientError, TimeoutError) as error:
+            tally["faults"][f"{type(error).__name__}: {error}"] += 1
+            await asyncio.sleep(0.5)
+
+
+async def read_metrics(session: aiohttp.ClientSession) -> dict[str, float]:
+    async with session.get("/metrics", raise_for_status=True) as response:
+        families = text_string_to_metric_families(await response.text())
+    return {sample.name: sample.value for family in families for sample in family.samples}
+
+
+async def soak(url: str, seconds: float, num_clients: int) -> dict[str, Any]:
+    tally: dict[str, Any] = {"requests": collections.Counter(), "faults": collections.Counter()}
+    async with aiohttp.ClientSession(
+        url,
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(total=600),
+        headers={"Authorization": f"Bearer {os.environ.get('OPENAI_API_KEY', '')}"},
+    ) as session:
+        deadline, memory = time.monotonic() + seconds, []
+        clients = asyncio.gather(
+            *(run_client(session, i, deadline, tally) for i in range(num_clients))
+        )
+        while time.monotonic() < deadline:
+            memory.append((await read_metrics(session))["process_resident_memory_bytes"] / 2**20)
+            await asyncio.sleep(seconds / 60)
+        await clients
+        for _ in range(100):
+            metrics = await read_metrics(session)
+            if not (held := [name for name in MUST_END_AT_ZERO if metrics[name]]):
+                break
+            await asyncio.sleep(SETTLE_SECONDS / 100)
+
+    tally["faults"].update(f"{name} ends at {metrics[name]}." for name in held)
+    # The first quarter is left out: allocators and caches are still filling.
+    quarter = max(1, len(memory) // 4)
+    early = statistics.median(memory[quarter : 2 * quarter] or memory)
+    late = statistics.median(memory[-quarter:])
+    if late > early * (1 + MAX_MEMORY_GROWTH):
+        tally["faults"][f"Memory grew from {early:.0f} to {late:.0f} MiB."] += 1
+    if not tally["requests"]["send_good"]:
+        tally["faults"]["No reply finished."] += 1
+    return tally | {
+        "seconds": seconds,
+        "clients": num_clients,
+        "preemptions": metrics["vllm:num_preemptions_total"],
+        "memory_mib": {"second_quarter": round(early, 1), "last_quarter": round(late, 1)},
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("url")
+    parser.add_argument("--minutes", type=float, default=30)
+    parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--json", type=Path, metavar="FILE")
+    args = parser.parse_args()
+    try:
+        result = asyncio.run(soak(args.url, args.minutes * 60, args.clients))
+    except aiohttp.ClientError as error:
+        raise SystemExit(f"The server at {args.url} does not answer: {error}") from None
+    print(json.dumps(result, indent=2))
+    if args.json:
+        report = {
+            "device": args.url,
+            "versions": {"aiohttp": aiohttp.__version__},
+            "rows": [result],
+        }
+        args.json.write_text(json.dumps(report, indent=2) + "\n")
+    raise SystemExit(1 if result["faults"] else 0)
+
+
+if __name__ == "__main__":
+    main()

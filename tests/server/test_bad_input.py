@@ -1,0 +1,128 @@
+import json
+
+import hypothesis
+import pytest
+import schemathesis
+
+from tests.support.scripted_server import wait_until
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+MESSAGES = '"messages": [{"role": "user", "content": "hi"}]'
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "cause"),
+    [
+        (COMPLETIONS, "", "not valid JSON"),
+        (COMPLETIONS, "[]", "JSON object"),
+        (COMPLETIONS, "{}", "prompt"),
+        (COMPLETIONS, '{"prompt": ""}', "empty"),
+        (COMPLETIONS, '{"prompt": []}', "empty"),
+        (COMPLETIONS, '{"prompt": [[5], []], "ignore_eos": true, "max_tokens": 4000}', "empty"),
+        (COMPLETIONS, '{"prompt": [1024]}', "out of range"),
+        (COMPLETIONS, '{"prompt": [-1]}', "prompt"),
+        (COMPLETIONS, '{"prompt": [1.5]}', "prompt"),
+        (COMPLETIONS, '{"prompt": [true]}', "prompt"),
+        (COMPLETIONS, '{"prompt": "\\ud800"}', "not valid JSON"),
+        (COMPLETIONS, '{"prompt": "a", "temperature": NaN}', "not valid JSON"),
+        (COMPLETIONS, '{"prompt": "a", "temperature": 1e999}', "temperature"),
+        (COMPLETIONS, '{"prompt": "a", "temperature": "nan"}', "temperature"),
+        (COMPLETIONS, '{"prompt": "a", "top_p": 0}', "top_p"),
+        (COMPLETIONS, '{"prompt": "a", "n": 1000000}', "`n`"),
+        (COMPLETIONS, json.dumps({"prompt": ["a"] * 100, "n": 100}), "sequences"),
+        (COMPLETIONS, '{"prompt": "a", "max_tokens": 0}', "max_tokens"),
+        (COMPLETIONS, '{"prompt": "a", "min_tokens": 9, "max_tokens": 3}', "min_tokens"),
+        (COMPLETIONS, '{"prompt": "a", "logprobs": 21}', "logprobs"),
+        (COMPLETIONS, '{"prompt": "a", "logit_bias": {"5000": 1}}', "logit_bias"),
+        (COMPLETIONS, '{"prompt": "a", "stop_token_ids": [5000]}', "stop_token_ids"),
+        (COMPLETIONS, json.dumps({"prompt": "a", "stop": ["x"] * 65}), "stop"),
+        (CHAT, '{"messages": []}', "messages"),
+        (CHAT, '{"messages": "hi"}', "messages"),
+        (CHAT, '{"messages": ' + "[" * 100_000, "not valid JSON"),
+        (CHAT, f'{{{MESSAGES}, "tools": 5}}', "tools"),
+        (CHAT, f'{{{MESSAGES}, "top_logprobs": 2}}', "top_logprobs"),
+        ("/tokenize", "{}", "either"),
+        ("/detokenize", '{"tokens": [1024]}', "vocabulary"),
+    ],
+    ids=lambda value: value[:50],
+)
+def test_bad_request_gets_a_400_that_names_the_cause(server, path, body, cause):
+    response = server.http.post(path, content=body)
+    assert response.status_code == 400
+    assert cause in response.json()["error"]["message"]
+    wait_until(server.is_idle)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("response_format", {"type": "json_object"}),
+        ("guided_json", {}),
+        ("best_of", 3),
+        ("continue_final_message", True),
+        ("chat_template", "{{ 1 }}"),
+        ("functions", [{"name": "f"}]),
+    ],
+)
+def test_unimplemented_field_is_refused_by_name(server, name, value):
+    response = server.chat(**{name: value})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, name)
+    assert name in response.json()["error"]["message"]
+
+
+def test_harmless_fields_and_nulls_are_ignored(server):
+    harmless = {"store": False, "user": "u", "metadata": {}, "best_of": 1, "never_heard_of": [1]}
+    nulls = dict.fromkeys(["stop", "n", "logprobs", "tools", "stream_options", "guided_json"])
+    assert server.chat(**harmless, **nulls, response_format={"type": "text"}).status_code == 200
+
+
+@pytest.mark.parametrize(("prompt_tokens", "max_tokens"), [(4096, None), (4000, 97), (1, 10**30)])
+def test_overflow_is_an_error_that_agents_recognise(server, prompt_tokens, max_tokens):
+    response = server.complete([7] * prompt_tokens, max_tokens=max_tokens, stream=True)
+    error = response.json()["error"]
+    assert (response.status_code, error["code"]) == (400, "context_length_exceeded")
+    assert "maximum context length" in error["message"]
+
+
+def test_request_that_exactly_fills_the_context_is_served(server):
+    reply = server.complete([7] * 4000, max_tokens=96, ignore_eos=True).json()
+    assert reply["usage"]["total_tokens"] == 4096
+
+
+def test_unknown_model_and_route_are_404s(server):
+    assert server.chat(model="other").json()["error"]["code"] == "model_not_found"
+    assert "POST /v1/messages" in server.http.post("/v1/messages").json()["error"]["message"]
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_oversized_body_is_a_413(start_server, chunked):
+    server = start_server(max_body_mib=1)
+    body = json.dumps({"prompt": "a", "padding": "x" * 2**20}).encode()
+    assert (
+        server.http.post(COMPLETIONS, content=iter([body]) if chunked else body).status_code == 413
+    )
+    assert server.complete().status_code == 200
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, "/tokenize", "/detokenize"])
+def test_schemathesis_finds_no_500(server, path):
+    schema = schemathesis.openapi.from_dict(server.http.get("/openapi.json").json())
+    operation, statuses = schema[path]["POST"], set()
+    modes = schemathesis.GenerationMode
+    cases = hypothesis.strategies.one_of(
+        operation.as_strategy(generation_mode=mode) for mode in (modes.POSITIVE, modes.NEGATIVE)
+    )
+
+    @hypothesis.settings(
+        max_examples=30, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
+    )
+    @hypothesis.given(cases)
+    def check(case):
+        if isinstance(case.body, dict):
+            case.body.pop("model", None)  # A random name would end every request at a 404.
+        statuses.add(case.call(base_url=server.url).status_code)
+        assert max(statuses) < 500
+
+    check()
+    assert 400 in statuses
+    wait_until(server.is_idle)

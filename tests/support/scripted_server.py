@@ -1,0 +1,158 @@
+"""The real server and engine, on a runner that plays back a script instead of running a model."""
+
+import contextlib
+import json
+import shutil
+import threading
+import time
+from types import SimpleNamespace
+
+import httpx
+import numpy as np
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from glm_jax._src.engine.engine import Engine
+from glm_jax._src.engine_config import EngineConfig
+from glm_jax._src.plan import Sampled, Scores, Sizes, StepResult
+from glm_jax._src.ranks import RankGroup
+from glm_jax._src.sampling_params import MAX_LOGPROBS
+from glm_jax._src.server.config import ServerConfig
+from glm_jax._src.server.run import serve_in_background
+from glm_jax._src.text.tokenizer import Tokenizer
+from tests.support.chat_files import REPOSITORY, write_chat_files
+
+HELLO = [{"role": "user", "content": "hello"}]
+# A prompt that starts with this token gets NaN logits.
+POISON = 1
+
+
+def logprob_of(token_id):
+    return -1 - token_id / 1024
+
+
+def _scores(token_ids):
+    """Ids 0, 1, 2 and so on are always the likeliest."""
+    top_ids = np.tile(np.arange(MAX_LOGPROBS), (len(token_ids), 1))
+    return Scores(logprob_of(np.asarray(token_ids)), top_ids, logprob_of(top_ids))
+
+
+class ScriptedRunner:
+    """Every request gets `script`, `tokens_per_step` at a time, and then end-of-text tokens."""
+
+    offload = None
+
+    def __init__(self, sizes, eos_id):
+        self.sizes, self.eos_id = sizes, eos_id
+        self.script, self.tokens_per_step, self.step_seconds = [], 3, 0
+        self.admissions, self.plans = [], []
+        self.unblocked = threading.Event()
+        self.unblocked.set()
+        self._slots = {}
+
+    def launch(self, plan):
+        self.plans.append(plan)
+        for admission in plan.admissions:
+            self.admissions.append(admission)
+            self._slots[admission.slot] = SimpleNamespace(
+                position=len(admission.token_ids) - admission.prompt_length,
+                finite=admission.token_ids[0] != POISON,
+            )
+        sampled = {slot: self._sample(slot, self.tokens_per_step) for slot in plan.decodes}
+        prompt_scores = {}
+        for chunk in plan.chunks:
+            following = [*chunk.token_ids[1:], chunk.next_token]
+            if chunk.next_token is None:
+                sampled[chunk.slot] = self._sample(chunk.slot, 1)
+                following.pop()
+            if chunk.prompt_logprobs is not None:
+                prompt_scores[chunk.slot] = _scores(following)
+        return SimpleNamespace(result=lambda: self._wait(StepResult(sampled, prompt_scores, {})))
+
+    def _sample(self, slot, count):
+        state = self._slots[slot]
+        ids = (self.script[state.position : state.position + count] + [self.eos_id] * count)[:count]
+        state.position += count
+        return Sampled(ids, _scores(ids), state.finite)
+
+    def _wait(self, result):
+        time.sleep(self.step_seconds)
+        self.unblocked.wait()
+        return result
+
+
+class ScriptedServer:
+    def __init__(self, engine, server, http, client):
+        self.engine, self.server, self.http, self.client = engine, server, http, client
+        self.runner, self.tokenizer, self.url = engine.ranks.runner, engine.tokenizer, server.url
+
+    def script(self, text, tokens_per_step=3):
+        self.runner.script = self.tokenizer.encode(text)
+        self.runner.tokens_per_step = tokens_per_step
+
+    def chat(self, messages=HELLO, **fields):
+        return self.http.post("/v1/chat/completions", json={"messages": messages, **fields})
+
+    def complete(self, prompt="hello", **fields):
+        return self.http.post("/v1/completions", json={"prompt": prompt, **fields})
+
+    def prompt_of(self, messages=HELLO, **fields):
+        """The token ids that reach the model."""
+        self.chat(messages, max_tokens=1, **fields).raise_for_status()
+        return self.runner.admissions[-1].token_ids.tolist()
+
+    def metrics(self):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return {
+            (s.name, s.labels["finished_reason"])
+            if "finished_reason" in s.labels
+            else s.name: s.value
+            for family in families
+            for s in family.samples
+        }
+
+    def is_idle(self):
+        stats, admission = self.engine.stats(), self.server.service.admission
+        held = stats.num_running + stats.num_waiting + stats.pages_used
+        return not (held or admission.num_sequences or admission.num_queued_tokens)
+
+
+@contextlib.contextmanager
+def scripted_server(
+    folder, template="demo", *, max_model_len=4096, max_num_seqs=4, step_timeout=300, **settings
+):
+    write_chat_files(folder, template)
+    shutil.copy(REPOSITORY / "glm_jax/demo/config.json", folder)
+    eos_id = Tokenizer(folder).control_id("<|user|>")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": eos_id}))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|user|>"}))
+    sizes = Sizes(max_model_len, max_num_seqs, 256, 5, max_num_seqs * (max_model_len // 64 + 1))
+    runner = ScriptedRunner(sizes, eos_id)
+    config = ServerConfig(port=0, served_model_name="m", **settings)
+    with (
+        Engine(EngineConfig(str(folder)), RankGroup(runner), step_timeout=step_timeout) as engine,
+        serve_in_background(engine, config) as server,
+        httpx.Client(base_url=server.url, timeout=60, trust_env=False, verify=False) as http,
+    ):
+        transport = openai.DefaultHttpxClient(trust_env=False, verify=False)
+        client = openai.OpenAI(
+            base_url=f"{server.url}/v1", api_key="none", max_retries=0, http_client=transport
+        )
+        try:
+            yield ScriptedServer(engine, server, http, client)
+        finally:
+            runner.unblocked.set()
+            client.close()
+
+
+def events_of(response):
+    *events, done, _ = response.text.split("\n\n")
+    assert done == "data: [DONE]"
+    return [json.loads(event.removeprefix("data: ")) for event in events if event[0] != ":"]
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.002)
