@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from glm_jax._src import ranks
-from glm_jax._src.cli import flags, generate, serve
+from glm_jax._src.cli import flags, generate, measure, serve
 from glm_jax._src.cli.outcome import run_to_exit
 
 
@@ -20,6 +20,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     generate.add_command(commands)
     serve.add_command(commands)
+    measure.add_commands(commands)
     return parser
 
 
