@@ -9,6 +9,9 @@ from pathlib import Path
 import jax
 import pytest
 
+from glm_jax._src.ranks.devices import set_xla_flags
+
+set_xla_flags()
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Tests compile the same few programs again and again, also in child processes.
 _CACHE = os.environ.setdefault(

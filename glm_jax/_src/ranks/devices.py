@@ -36,6 +36,9 @@ _XLA_FLAGS = {
     "xla_gpu_autotune_level": "0",
     "xla_gpu_enable_triton_gemm": "false",
     "xla_gpu_shard_autotuning": "false",
+    # On CPU a step is hundreds of small loops. These emitters compile them in half the time.
+    "xla_backend_extra_options": "xla_cpu_disable_new_fusion_emitters=1,"
+    "xla_cpu_disable_loop_unrolling=1,xla_cpu_disable_slp_vectorizer=1",
     # Virtual devices share a few cores, and one can be minutes late without being stuck.
     "xla_cpu_collective_call_warn_stuck_timeout_seconds": "300",
     "xla_cpu_collective_call_terminate_timeout_seconds": "600",
@@ -96,13 +99,16 @@ def require_gpus(config: EngineConfig, found: int) -> None:
         )
 
 
-def prepare_jax(config: EngineConfig) -> None:
-    """Sets what jax reads as it starts. Whatever the user has set already stays."""
-    _load_kernels_eagerly()
+def set_xla_flags() -> None:
     flags = os.environ.get("XLA_FLAGS", "")
     ours = [f"--{name}={value}" for name, value in _XLA_FLAGS.items() if f"--{name}" not in flags]
     os.environ["XLA_FLAGS"] = " ".join([*ours, flags]).strip()
 
+
+def prepare_jax(config: EngineConfig) -> None:
+    """Sets what jax reads as it starts. Whatever the user has set already stays."""
+    _load_kernels_eagerly()
+    set_xla_flags()
     fraction = config.gpu_memory_utilization
     if config.share_gpu:
         fraction /= ranks_per_host(config)

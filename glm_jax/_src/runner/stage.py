@@ -39,6 +39,9 @@ class Stage:
         self._model_shapes = outline(layout.outlines[span], mesh, PER_RANK)
         self._weight_shapes, self._model_tree = jax.tree.flatten(self._model_shapes)
         self.state_shapes, self._table_shape = self._replicated(jax.eval_shape(self._empty))
+        # On CPU, higher levels cost seconds of compiling for a few percent of a step.
+        on_cpu = mesh.devices.flat[0].platform == "cpu"
+        self._compiler_options = {"xla_backend_optimization_level": 1} if on_cpu else None
         self._steps: dict[Program, jax.stages.Compiled] = {}
         self._scorers: dict[Execution, jax.stages.Compiled] = {}
 
@@ -91,7 +94,7 @@ class Stage:
 
     def compiled_step(self, program: Program) -> jax.stages.Compiled:
         if program not in self._steps:
-            self._steps[program] = self.lower_step(program).compile()
+            self._steps[program] = self.lower_step(program).compile(self._compiler_options)
         return self._steps[program]
 
     def lower_step(self, program: Program) -> jax.stages.Lowered:
