@@ -70,5 +70,5 @@ def test_the_interval_is_students():
     ("noise", "verdict"), [(0.1, "1.00% less"), (-1.2, "no more than the noise")]
 )
 def test_a_gain_below_the_noise_floor_is_not_claimed(noise, verdict):
-    fused = Variant(Estimate(9.9, 0.01), Estimate(-1.0, 0.1), 0, 0, None, "")
+    fused = Variant(Estimate(9.9, 0.01), Estimate(-1.0, 0.1), 0, 0, 1.0, None, "")
     assert verdict in Comparison(1, 64, {"fused": fused}, Estimate(noise, 0.1)).verdict

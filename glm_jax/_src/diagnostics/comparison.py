@@ -40,6 +40,8 @@ class Variant:
     percent_over_unfused: Estimate
     peak_bytes: int
     scratch_bytes: int
+    # The share of traced positions at which its likeliest token is the unfused step's.
+    same_tokens: float
     trace: TraceSummary
     trace_folder: str
 
@@ -104,6 +106,7 @@ class Comparison:
             row("Rest of the step, ms", lambda v: f"{v.trace.rest_ms:.3f}"),
             row("Peak memory, MiB", lambda v: f"{v.peak_bytes / 2**20:,.1f}"),
             row("  of which scratch", lambda v: f"{v.scratch_bytes / 2**20:,.2f}"),
+            row("Same top token as unfused", lambda v: f"{v.same_tokens:.0%}"),
             row("Untraced step, ms", lambda v: f"{v.step_ms.mean:.3f} ± {v.step_ms.margin:.3f}"),
             ["  against unfused, %", *changes],
             ["  noise: against itself, %", *noise],

@@ -182,8 +182,8 @@ class Doctor:
             )
         except KernelUnavailableError as error:
             advice = (
-                "Keep the ranks of a stage on one host, on GPUs that `nvidia-smi topo -p2p r` marks "
-                "OK; a container needs --ipc=host. Or run with --disable-custom-all-reduce."
+                "Keep the ranks of a stage on one host, on GPUs that `nvidia-smi topo -p2p r` "
+                "marks OK; a container needs --ipc=host. Or run with --disable-custom-all-reduce."
             )
             return [Finding(Status.FAILED, "peer access", "; ".join([str(error), *pairs]), advice)]
         detail = f"each of {self._workspace.ranks} rank(s) has mapped the memory of all the others"
@@ -233,8 +233,9 @@ class Doctor:
         if self._workspace.mesh.shape[AXIS] == 1:
             note = "; one rank crosses no link"
         advice = (
-            "Check that nothing else uses the GPUs, and with `nvidia-smi topo -m` that NVLink joins "
-            "them. If so, compare with `glm-jax profile`, and consider --disable-custom-all-reduce."
+            "Check that nothing else uses the GPUs, and with `nvidia-smi topo -m` that NVLink "
+            "joins them. If so, compare with `glm-jax profile`, and consider "
+            "--disable-custom-all-reduce."
         )
         checks, findings = ExchangeChecks(self._workspace), []
         for tokens in (4, 28) if is_real else (4,):

@@ -12,11 +12,16 @@ from glm_jax._src.diagnostics.program import STAGES
 _COLORS = dict(zip(STAGES.values(), ["#e69f00", "#009e73", "#0072b2", "#cc79a7"]))
 
 
-def render_page(comparisons: Sequence[Comparison], setting: str, caveat: str | None) -> str:
+def render_page(
+    comparisons: Sequence[Comparison], setting: str, caveat: str | None, *, judge: bool
+) -> str:
+    """With `judge`, the page says in words whether fusing was faster."""
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters |= {"fill": _fill, "short_name": _short_name}
     template = environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
-    return template.render(comparisons=comparisons, setting=setting, caveat=caveat, colors=_COLORS)
+    return template.render(
+        comparisons=comparisons, setting=setting, caveat=caveat, judge=judge, colors=_COLORS
+    )
 
 
 def _fill(stages: str) -> str:

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 
-from glm_jax._src.ops.reduce_norm import TARGET
+from glm_jax._src.ops.reduce_norm import MOE_SCOPE, TARGET
 
 # The tail's stages, in order, by the `jax.named_scope` that each is traced under.
 STAGES = {
@@ -62,7 +62,7 @@ def _stages(line: str, body: str, family: str) -> str:
     parts = [scopes for scopes in parts if scopes]
     # A fusion belongs where its result does, even if it repeats a cheap op from elsewhere.
     owner = _scopes(line) or (parts[-1] if parts else set())
-    in_tail = {"moe_tail", "finalize"}
+    in_tail = {MOE_SCOPE, "finalize"}
     if not owner & in_tail:
         return ""
     found = set().union(*(scopes for scopes in [owner, *parts] if scopes & in_tail))
@@ -71,4 +71,6 @@ def _stages(line: str, body: str, family: str) -> str:
         for attribute, stage in [("unfinalized", "finalize"), ("has_shared", "shared_add")]:
             if f"{attribute} = true" in line:
                 found.add(stage)
+    elif family != ALL_REDUCE and found & (STAGES.keys() - {"all_reduce"}):
+        found.discard("all_reduce")  # Only a cast on the way to or from the collective is here.
     return " + ".join(label for scope, label in STAGES.items() if scope in found)
