@@ -48,3 +48,8 @@ def test_a_bad_line_is_named_by_its_number_blank_lines_included(tmp_path, line, 
 def test_a_file_of_blank_lines_is_not_a_silent_success(tmp_path):
     with pytest.raises(RequestError, match="holds no input"):
         read(tmp_path, b"\n\n")
+
+
+def test_a_null_field_counts_as_left_out(tmp_path):
+    (line,) = read(tmp_path, b'{"prompt": "x", "messages": null, "max_tokens": null}')
+    assert line.fields == {"prompt": "x"}

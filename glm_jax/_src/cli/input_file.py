@@ -61,6 +61,8 @@ def _parse(line: str, where: str) -> dict[str, Any]:
         ) from None
     except (RecursionError, ValueError):
         raise RequestError(f"{where}: the JSON nests too deep or holds too long a number") from None
-    if not isinstance(fields, dict) or ("prompt" in fields) == ("messages" in fields):
+    # A table that is saved as JSON Lines has null in its empty cells.
+    given = {k: v for k, v in fields.items() if v is not None} if isinstance(fields, dict) else {}
+    if ("prompt" in given) == ("messages" in given):
         raise RequestError(f"{where}: expected an object with either `prompt` or `messages`")
-    return fields
+    return given
