@@ -25,6 +25,7 @@ jax.config.update("jax_num_cpu_devices", 8)
 if _emulated := os.environ.get("GLM_JAX_EMULATED_MODULE"):
     _spec = importlib.util.spec_from_file_location("glm_jax._src._native", _emulated)
     sys.modules[_spec.name] = importlib.util.module_from_spec(_spec)
+    _spec.loader.exec_module(sys.modules[_spec.name])
 
 
 def pytest_runtest_setup(item):
