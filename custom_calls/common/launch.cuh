@@ -16,6 +16,8 @@ struct LaunchShape {
   bool overlap = false;
   // Blocks in a cluster, along x.
   unsigned cluster = 1;
+  // Trades L1 for shared memory, so that a next kernel that needs much can start beside this one.
+  bool leave_shared = false;
 };
 
 inline int SmCount() {
@@ -44,7 +46,7 @@ cudaError_t Launch(void (*kernel)(Params...), const LaunchShape& shape, cudaStre
         cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
     if (status != cudaSuccess) return status;
   }
-  cudaLaunchAttribute attributes[2] = {};
+  cudaLaunchAttribute attributes[3] = {};
   cudaLaunchConfig_t config = {shape.grid, shape.block, shape.shared_bytes, stream, attributes, 0};
   if (shape.overlap) {
     cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
@@ -55,6 +57,11 @@ cudaError_t Launch(void (*kernel)(Params...), const LaunchShape& shape, cudaStre
     cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
     attribute.id = cudaLaunchAttributeClusterDimension;
     attribute.val.clusterDim = {shape.cluster, 1, 1};
+  }
+  if (shape.leave_shared) {
+    cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
+    attribute.id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+    attribute.val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
   }
   return cudaLaunchKernelEx(&config, kernel, args...);
 }

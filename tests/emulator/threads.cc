@@ -1,5 +1,7 @@
 #include "threads.h"
 
+#include <xmmintrin.h>
+
 #include <cstdlib>
 #include <cstring>
 #include <map>
@@ -108,6 +110,13 @@ void ThreadMain() {
   glm_switch_stack(&me.stack_pointer, cluster->scheduler);
 }
 
+// XLA's threads flush subnormals to zero, and a GPU's BF16 arithmetic does not.
+struct KeepSubnormals {
+  const unsigned saved = _mm_getcsr();
+  KeepSubnormals() { _mm_setcsr(saved & ~0x8040u); }
+  ~KeepSubnormals() { _mm_setcsr(saved); }
+};
+
 bool RunCluster(Place place, size_t shared_bytes, unsigned size, char* stacks,
                 const std::function<void()>& kernel) {
   const dim3 shape = place.block_size;
@@ -157,6 +166,7 @@ bool RunCluster(Place place, size_t shared_bytes, unsigned size, char* stacks,
 
 bool RunGrid(dim3 grid, dim3 block, size_t shared_bytes, unsigned cluster_size,
              const std::function<void()>& kernel) {
+  const KeepSubnormals keep;
   const size_t threads = size_t(cluster_size) * block.x * block.y * block.z;
   std::unique_ptr<char[]> stacks(new char[threads * kStackBytes]);
   for (unsigned z = 0; z < grid.z; ++z) {

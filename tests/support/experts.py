@@ -85,3 +85,10 @@ def worst_row_error(actual, expected):
     actual, expected = (np.asarray(array).astype(np.float32) for array in (actual, expected))
     error = np.linalg.norm(actual - expected, axis=-1)
     return np.max(error / np.maximum(np.linalg.norm(expected, axis=-1), 1e-20))
+
+
+def run_kernel(handler, function, *args):
+    """Runs `function`, after checking that its program calls the named CUDA handler."""
+    compiled = jax.jit(function).lower(*args).compile()
+    assert f'custom_call_target="{handler}"' in compiled.as_text()
+    return jax.block_until_ready(compiled(*args))

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from glm_jax._src.ops.linear import interleave_rows
+from glm_jax._src.ops.linear import interleave_rows, linear_reference
 from glm_jax._src.weights import NVFP4_BLOCK, ExpertFormat, StoredExperts
 
 BLOCK = 64
@@ -73,15 +73,20 @@ def pack_experts(gate: StoredExperts, up: StoredExperts, down: StoredExperts) ->
     return _pack_experts(gate.format, gate[1:], up[1:], down[1:])
 
 
-def unpack(blocks: jax.Array) -> jax.Array:
-    """One packed matrix as [N, K], padding kept and global scale left out.
+def unpack_dense(blocks: jax.Array) -> jax.Array:
+    """One dense matrix as [N, K], with its padding."""
+    return _restore(blocks, _DENSE_ORDER)
 
-    Quantized formats come back as float32, which holds them exactly.
-    """
-    stored = _FORMATS[blocks.shape[-1]]
-    if stored == "dense":
-        return _restore(blocks, _DENSE_ORDER)
-    return _unpack_nvfp4(blocks) if stored == "nvfp4" else _unpack_fp8(blocks)
+
+def project(x: jax.Array, blocks: jax.Array) -> jax.Array:
+    """`x` [T, K] through one packed matrix, in float32 and without its global scale."""
+    x, stored = x.astype(jnp.float32), _FORMATS[blocks.shape[-1]]
+    if stored == "nvfp4":
+        # Interleaving the planes again would cost the CPU five times what decoding them does.
+        planes = x.reshape(len(x), -1, 8).transpose(2, 0, 1)
+        return jax.vmap(linear_reference)(planes, _nvfp4_planes(blocks)).sum(axis=0)
+    matrix = _unpack_fp8(blocks) if stored == "fp8" else unpack_dense(blocks)
+    return linear_reference(x, matrix.astype(jnp.float32))
 
 
 _Arrays = tuple[jax.Array, jax.Array | None, jax.Array | None]
@@ -113,16 +118,17 @@ def _pack_nvfp4(values: tuple[jax.Array, ...], scales: tuple[jax.Array, ...]) ->
     return jnp.concatenate([_arrange(words, _NVFP4_ORDER), _to_words(scale_bytes)], axis=-1)
 
 
-def _unpack_nvfp4(blocks: jax.Array) -> jax.Array:
+def _nvfp4_planes(blocks: jax.Array) -> jax.Array:
+    """Float32 [8, N, K/8]: plane i holds the columns i, i + 8, and so on."""
     words = _restore(blocks[..., :_NVFP4_VALUES], _NVFP4_ORDER)
     scales = _restore(_to_e4m3(blocks[..., _NVFP4_VALUES:]), _NVFP4_SCALE_ORDER)
     scales = jnp.repeat(scales.astype(jnp.float32), 2, axis=1)
     # Without the barrier, XLA repeats the shuffles above for each of a word's 8 values.
-    words, scales = jax.lax.optimization_barrier((words[..., None], scales[..., None]))
-    magnitude = (words >> _MAGNITUDE_BIT & 7).astype(jnp.int32).astype(jnp.float32)
-    # Codes 0 to 7 mean 0, 0.5, 1, 1.5, 2, 3, 4, 6: three straight pieces.
-    value = jnp.maximum(jnp.maximum(magnitude / 2, magnitude - 2), 2 * magnitude - 8) * scales
-    return jnp.where(words >> _SIGN_BIT & 1 == 1, -value, value).reshape(len(words), -1)
+    words, scales = jax.lax.optimization_barrier((words, scales))
+    code = (words >> _MAGNITUDE_BIT[:, None, None] & 7).astype(jnp.int32).astype(jnp.float32)
+    # Codes 0 to 7 mean 0, 0.5, 1, 1.5, 2, 3, 4, 6.
+    value = jnp.where(code < 4, code / 2, jnp.where(code < 7, code - 2, 6)) * scales
+    return jnp.where(words >> _SIGN_BIT[:, None, None] & 1 == 1, -value, value)
 
 
 def _pack_fp8(values: tuple[jax.Array, ...], scales: tuple[jax.Array, ...]) -> jax.Array:

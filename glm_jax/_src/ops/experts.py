@@ -7,8 +7,8 @@ import numpy as np
 from glm_jax._src.errors import KernelUnavailableError
 from glm_jax._src.ops import native
 from glm_jax._src.ops.backend import Backend
-from glm_jax._src.ops.expert_layout import BLOCK, Experts, SharedExpert, unpack
-from glm_jax._src.ops.linear import gated_mlp, linear_reference, require_bfloat16, swiglu
+from glm_jax._src.ops.expert_layout import BLOCK, Experts, SharedExpert, project, unpack_dense
+from glm_jax._src.ops.linear import gated_mlp, require_bfloat16, swiglu
 from glm_jax._src.ops.moe_output import UnfinalizedMoEOutput
 from glm_jax._src.ops.router import Router, require_kernel_sizes, route
 
@@ -35,7 +35,7 @@ def moe_block(
     ids, weights = route(x, valid, router, backend=backend)
     rows, route_map = routed_experts(x, ids, experts, backend=backend)
     hidden = x.shape[1]
-    gate_up, down = unpack(shared.gate_up)[:, :hidden], unpack(shared.down)[:hidden]
+    gate_up, down = unpack_dense(shared.gate_up)[:, :hidden], unpack_dense(shared.down)[:hidden]
     shared_output = gated_mlp(x, gate_up, down, backend=backend)
     return UnfinalizedMoEOutput(rows, weights, route_map), shared_output
 
@@ -51,14 +51,13 @@ def routed_experts(
     if backend is Backend.REFERENCE:
         return _routed_reference(x, ids, experts)
     _require_kernel(x, experts, ids.shape[1])
-    name = "glm_decode_experts" if len(x) <= MAX_DECODE_TOKENS else "glm_prefill_experts"
     results = (
         jax.ShapeDtypeStruct((ids.size, x.shape[1]), x.dtype),
         jax.ShapeDtypeStruct(ids.shape, jnp.int32),
         jax.ShapeDtypeStruct((ids.size, experts.width), x.dtype),
         jax.ShapeDtypeStruct((_SCRATCH_WORDS + 2 * ids.size,), jnp.int32),
     )
-    rows, route_map, _, _ = native.cuda_call(name, results)(x, ids, *experts)
+    rows, route_map, _, _ = native.cuda_call("glm_routed_experts", results)(x, ids, *experts)
     return rows, route_map
 
 
@@ -76,7 +75,7 @@ def _decode_block(
         jax.ShapeDtypeStruct((routes, experts.width), x.dtype),
         jax.ShapeDtypeStruct((tokens, shared.down.shape[1] * BLOCK), x.dtype),
         jax.ShapeDtypeStruct((_MAX_LOGIT_PARTS, tokens, len(router.bias)), jnp.float32),
-        jax.ShapeDtypeStruct((_SCRATCH_WORDS,), jnp.int32),
+        jax.ShapeDtypeStruct((_SCRATCH_WORDS + 2 * routes,), jnp.int32),
     )
     rows, weights, route_map, shared_output, *_ = native.cuda_call("glm_moe_decode", results)(
         x, valid, router.weight, router.bias, *experts, *shared, normalize=router.normalize
@@ -111,8 +110,8 @@ def _routed_reference(
         expert = row_expert[first]
         gate_up, down, scales = (array[expert] for array in experts)
         inputs = padded[jax.lax.dynamic_slice_in_dim(row_token, first, tile)]
-        pairs = _project(inputs, gate_up) * jnp.tile(scales[:2], experts.width)
-        out = _project(swiglu(pairs).astype(x.dtype), down)[:, :hidden] * scales[2]
+        pairs = project(inputs, gate_up) * jnp.tile(scales[:2], experts.width)
+        out = project(swiglu(pairs).astype(x.dtype), down)[:, :hidden] * scales[2]
         # Rows past this expert's last are wrong, and the next tile overwrites them.
         rows = jax.lax.dynamic_update_slice_in_dim(rows, out, first, axis=0)
         return jnp.minimum(first + tile, ends[expert]), rows
@@ -122,7 +121,3 @@ def _routed_reference(
     _, rows = jax.lax.while_loop(lambda state: state[0] < ends[-1], run_tile, start)
     places = jnp.zeros_like(order).at[order].set(jnp.arange(ids.size, dtype=jnp.int32))
     return rows.astype(x.dtype), jnp.where(ids < 0, -1, places.reshape(ids.shape))
-
-
-def _project(x: jax.Array, blocks: jax.Array) -> jax.Array:
-    return linear_reference(x.astype(jnp.float32), unpack(blocks).astype(jnp.float32))

@@ -1,0 +1,73 @@
+// Routing and expert kernels. Weights are in the layout of glm_jax/_src/ops/expert_layout.py.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+
+namespace glm::moe {
+
+inline constexpr int kMaxExperts = 256;
+inline constexpr int kMaxTopK = 8;
+inline constexpr int kMaxDecodeTokens = 128;
+inline constexpr int kMaxLogitParts = 4;
+// Scratch is this many words, and two more for each route.
+inline constexpr int kScratchWords = 2048;
+
+// Weights come in blocks of this many rows and columns.
+inline constexpr int kBlock = 64;
+
+// Each format's value is the size of its block in bytes.
+enum class Format { kNvfp4 = 2304, kFp8 = 4128, kBf16 = 8192 };
+
+struct ExpertSet {
+  const char* gate_up;
+  const char* down;
+  // [experts, 3]: gate, up and down. The shared expert has none.
+  const float* scales;
+  int width;
+  // [rows, width] after SwiGLU, and [rows, hidden] after the second GEMM.
+  __nv_bfloat16* activations;
+  __nv_bfloat16* out;
+};
+
+struct Selection {
+  // [parts, tokens, experts], to be summed over the parts.
+  float* logits;
+  int parts;
+  const float* bias;
+  const bool* valid;
+  bool normalize;
+  // Result: [tokens, top_k].
+  float* weights;
+};
+
+struct Sizes {
+  int tokens, hidden, experts, top_k;
+};
+
+struct Problem {
+  Sizes sizes;
+  const __nv_bfloat16* x;
+  Format format;
+  ExpertSet routed;
+  // Result: [tokens, top_k], the row of each route in `routed.out`, or -1.
+  int* route_map;
+  int* scratch;
+};
+
+// Each token's best experts, as ids [tokens, top_k].
+cudaError_t LaunchSelect(const Sizes& sizes, const Selection& selection, int* ids,
+                         cudaStream_t stream);
+
+// The whole block for up to kMaxDecodeTokens: router, selection, routed and BF16 shared experts.
+// `selection.logits` is scratch for kMaxLogitParts.
+cudaError_t LaunchDecodeBlock(const Problem& problem, const __nv_bfloat16* router,
+                              Selection selection, const ExpertSet& shared, cudaStream_t stream);
+
+// The routed experts alone, for given `ids` [tokens, top_k]. An id out of range means no route.
+cudaError_t LaunchDecodeExperts(const Problem& problem, const int* ids, cudaStream_t stream);
+cudaError_t LaunchPrefillExperts(const Problem& problem, const int* ids, cudaStream_t stream);
+
+}  // namespace glm::moe

@@ -1,0 +1,155 @@
+"""The MoE block as a whole: router, routed experts and shared expert."""
+
+import dataclasses
+import functools
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from glm_jax._src.errors import KernelUnavailableError
+from glm_jax._src.model.mlp import MoE
+from glm_jax._src.ops.backend import Backend
+from tests.support.experts import expected_rows, mlp, random_experts, run_kernel, worst_row_error
+
+KERNEL = [pytest.mark.gpu, pytest.mark.emulated]
+BOTH_BACKENDS = [Backend.REFERENCE, pytest.param(Backend.CUDA, marks=KERNEL)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    hidden_size: int = 64
+    moe_intermediate_size: int = 64
+    n_routed_experts: int = 12
+    num_experts_per_tok: int = 8
+    n_shared_experts: int = 1
+    norm_topk_prob: bool = True
+    routed_scaling_factor: float = 2.5
+
+
+def build(config, format="nvfp4", **given):
+    """A one-rank block, and the stored weights that it was made from."""
+    rng = np.random.default_rng(0)
+    count, hidden = config.n_routed_experts, config.hidden_size
+    stored = random_experts(format, count, hidden, config.moe_intermediate_size)
+    weights = {"bias": rng.normal(0, 0.05, count).astype(np.float32), "experts": stored, **given}
+
+    def matrix(name, shape, split=None):
+        values = rng.standard_normal(shape, np.float32) / shape[1] ** 0.5
+        return jnp.asarray(weights.setdefault(name, values.astype(jnp.bfloat16)))
+
+    source = types.SimpleNamespace(
+        matrix=matrix,
+        vector=lambda name, size: jnp.asarray(weights["bias"]),
+        experts=lambda name, *_, split: stored[["gate_proj", "up_proj", "down_proj"].index(name)],
+        scope=lambda prefix: source,
+    )
+    return MoE(config, source), weights
+
+
+@functools.cache
+def program(backend, graph):
+    def call(state, x, valid):
+        block = nnx.merge(graph, state)
+        out = block(x, valid, defer=True, backend=backend)
+        return out, out.finalize(), block.route(x, valid, backend)
+
+    return jax.jit(call)
+
+
+def run(block, backend, x, valid):
+    """The open output, its finalized form, and the routes."""
+    graph, state = nnx.split(block)
+    function, x = program(backend, graph), x.astype(jnp.bfloat16)
+    if backend is Backend.REFERENCE:
+        return function(state, x, valid)
+    handler = "glm_moe_decode" if len(x) <= 128 else "glm_routed_experts"
+    return run_kernel(handler, function, state, x, valid)
+
+
+def check_against_numpy(config, format, tokens, backend):
+    block, weights = build(config, format)
+    x = np.random.default_rng(1).standard_normal((tokens, config.hidden_size)).astype(jnp.bfloat16)
+    out, total, (ids, route_weights) = run(block, backend, x, np.ones(tokens, bool))
+
+    scores = 1 / (1 + np.exp(-x.astype(np.float64) @ weights["gate"].astype(np.float64).T))
+    biased, ids = scores + weights["bias"], np.asarray(ids)
+    best = -np.sort(-biased, axis=1)[:, : config.num_experts_per_tok]
+    np.testing.assert_allclose(np.take_along_axis(biased, ids, axis=1), best, atol=5e-6)
+    picked = np.take_along_axis(scores, ids, axis=1)
+    if config.norm_topk_prob:
+        picked /= picked.sum(axis=1, keepdims=True)
+    np.testing.assert_allclose(route_weights, picked, rtol=2e-5)
+    np.testing.assert_allclose(out.routed.expert_weights, picked, rtol=2e-5)
+
+    routed = (expected_rows(x, ids, weights["experts"]) * picked[..., None]).sum(axis=1)
+    shared = mlp(x, weights["gate_proj"], weights["up_proj"], weights["down_proj"])
+    assert worst_row_error(out.shared_output, shared) < 1e-2
+    assert worst_row_error(total, 2.5 * routed + shared) < 1e-2
+
+
+def test_reference_block_matches_numpy():
+    check_against_numpy(Config(), "nvfp4", 8, Backend.REFERENCE)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("config", "format", "tokens"),
+    [
+        pytest.param(Config(320, 64, 37, 3, 2, False), "nvfp4", 3, marks=KERNEL),
+        pytest.param(Config(128, 64, 4, 2), "fp8", 41, marks=KERNEL),
+        pytest.param(Config(64, 64, 4, 1), "dense", 129, marks=KERNEL),
+        (Config(6144, 512, 16), "nvfp4", 4),
+        (Config(6144, 512, 16), "dense", 28),
+        (Config(6144, 64, 256), "nvfp4", 12),
+        (Config(512, 64, 256), "fp8", 128),
+        (Config(512, 128, 256), "nvfp4", 600),
+    ],
+)
+def test_kernel_block_matches_numpy(config, format, tokens):
+    check_against_numpy(config, format, tokens, Backend.CUDA)
+
+
+@pytest.mark.parametrize("backend", BOTH_BACKENDS)
+@pytest.mark.parametrize(("close", "winner"), [((6.99, 7.01), 8), ((7.01, 6.99), 7), ((7, 7), 7)])
+def test_router_bias_stays_float32(backend, close, winner):
+    bias = np.float32([8] * 7 + list(close) + [0] * 3)
+    block, _ = build(Config(), bias=bias, gate=np.zeros((12, 64), jnp.bfloat16))
+    out, _, (ids, _) = run(block, backend, np.ones((8, 64)), np.arange(8) < 1)
+    assert ids[0].tolist() == [0, 1, 2, 3, 4, 5, 6, winner]
+    np.testing.assert_allclose(out.routed.expert_weights[0], 1 / 8, rtol=1e-6)
+
+
+@pytest.mark.parametrize("backend", BOTH_BACKENDS)
+def test_nan_in_padding_reaches_no_real_row(backend):
+    block, _ = build(Config())
+    x, valid = np.random.default_rng(0).standard_normal((8, 64)), np.arange(8) < 5
+    totals = []
+    for padding in (0, np.nan):
+        out, total, (ids, _) = run(block, backend, np.where(valid[:, None], x, padding), valid)
+        rows = np.array(out.routed.gemm2_permuted)
+        route_map = np.asarray(out.routed.expanded_idx_to_permuted_idx)
+        assert (route_map[5:] == -1).all() and (ids[5:] == -1).all()
+        assert len(set(route_map[:5].ravel()) & set(range(len(rows)))) == 5 * 8
+        rows[~np.isin(np.arange(len(rows)), route_map)] = np.nan
+        poisoned = dataclasses.replace(out.routed, gemm2_permuted=rows)
+        refinalized = jax.jit(type(out).finalize)(dataclasses.replace(out, routed=poisoned))
+        totals += [np.asarray(result, np.float32)[:5] for result in (total, refinalized)]
+    assert np.array_equal(totals[0], totals[2]) and np.array_equal(totals[1], totals[3])
+
+
+@pytest.mark.parametrize("backend", BOTH_BACKENDS)
+def test_nan_in_a_real_row_repeats_no_expert(backend):
+    block, _ = build(Config())
+    out, _, (ids, _) = run(block, backend, np.full((8, 64), np.nan), np.arange(8) < 1)
+    assert len(set(ids[0].tolist()) & set(range(12))) == 8
+    assert sorted(out.routed.expanded_idx_to_permuted_idx[0].tolist()) == list(range(8))
+
+
+def test_kernel_refuses_a_larger_top_k():
+    block, _ = build(Config(num_experts_per_tok=9))
+    with pytest.raises(KernelUnavailableError, match="picks 9 of 12"):
+        block(jnp.ones((1, 64), jnp.bfloat16), jnp.ones(1, bool), defer=True, backend=Backend.CUDA)

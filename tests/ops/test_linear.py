@@ -1,0 +1,70 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from glm_jax._src.errors import KernelUnavailableError
+from glm_jax._src.ops.backend import Backend
+from glm_jax._src.ops.linear import gated_mlp, interleave_rows, linear
+from tests.support.experts import mlp, run_kernel, worst_row_error
+
+emulated = functools.partial(pytest.param, marks=pytest.mark.emulated)
+
+
+def normal(seed, rows, columns, scale=1.0):
+    values = np.random.default_rng(seed).standard_normal((rows, columns), np.float32)
+    return (values * scale).astype(jnp.bfloat16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("tokens", "n", "k"),
+    [
+        emulated(1, 8, 64),
+        emulated(5, 72, 1344),  # a cluster, a half-empty last step and a ragged last group of rows
+        emulated(13, 9, 448),
+        emulated(28, 64, 192),
+        emulated(100, 16, 512),
+        (4, 2624, 6144),
+        (28, 2784, 6144),
+        (12, 4096, 2048),
+        (33, 8192, 2048),
+        (128, 6144, 4096),
+        (4, 38720, 6144),
+    ],
+)
+def test_kernel_matches_numpy(tokens, n, k):
+    x, w = normal(0, tokens, k), normal(1, n, k)
+    expected = x.astype(np.float32) @ w.astype(np.float32).T
+
+    def both(x, w):
+        return [linear(x, w, backend=Backend.CUDA, out_dtype=t) for t in (jnp.float32, None)]
+
+    wide, narrow = run_kernel("glm_linear", both, x, w)
+    assert worst_row_error(wide, expected) < 2e-5
+    np.testing.assert_array_equal(narrow, np.asarray(wide).astype(jnp.bfloat16))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "width"), [emulated(3, 128, 192), (4, 6144, 3072), (128, 6144, 3072)]
+)
+def test_mlp_kernel_matches_numpy_and_keeps_nan_in_its_row(tokens, hidden, width):
+    x = normal(0, tokens, hidden)
+    x[-1] = np.nan
+    gate, up = (normal(seed, width, hidden, hidden**-0.5) for seed in (1, 2))
+    down = normal(3, hidden, width, width**-0.5)
+    run = functools.partial(gated_mlp, backend=Backend.CUDA)
+    out = run_kernel("glm_gated_mlp", run, x, interleave_rows(gate, up), down)
+    assert worst_row_error(out[:-1], mlp(x[:-1], gate, up, down)) < 5e-3
+
+
+@pytest.mark.parametrize(
+    ("dtype", "k", "message"), [(jnp.float32, 64, "float32"), (jnp.bfloat16, 96, "not 96")]
+)
+def test_kernel_refuses_what_it_cannot_run(dtype, k, message):
+    operand = jax.ShapeDtypeStruct((8, k), dtype)
+    with pytest.raises(KernelUnavailableError, match=message):
+        jax.eval_shape(functools.partial(linear, backend=Backend.CUDA), operand, operand)
