@@ -15,8 +15,12 @@ EPS = 1e-5
 SCALE = 2.5
 
 
-def tp_mesh(ranks):
-    return Mesh(np.array(jax.devices()[:ranks]), ("tp",))
+def tp_mesh(ranks, platform=None):
+    return Mesh(np.array(jax.devices(platform)[:ranks]), ("tp",))
+
+
+def cpu_mesh(ranks):
+    return tp_mesh(ranks, "cpu")
 
 
 @jax.tree_util.register_dataclass

@@ -1,6 +1,7 @@
 """All-gather through the workspace, so that a decode step needs no collective of XLA's."""
 
 import jax
+import jax.numpy as jnp
 
 from glm_jax._src.ops.moe_output import OperandError
 from glm_jax._src.ops.workspace import Workspace, exchange_call
@@ -22,7 +23,7 @@ def all_gather(
     if x.dtype.itemsize != 4:
         raise OperandError(f"all_gather through a workspace takes 32-bit types, not {x.dtype}")
     if workspace.ranks == 1 or x.size == 0:
-        return jax.numpy.broadcast_to(x, (workspace.ranks, *x.shape))
+        return jnp.broadcast_to(x, (workspace.ranks, *x.shape))
     (gathered,) = exchange_call(
         workspace,
         TARGET,

@@ -49,7 +49,8 @@ class UnfinalizedMoEOutput:
 
     def finalize(self) -> jax.Array:
         """Each token's weighted sum of its rows: accumulated in float32, rounded once."""
-        return _routed_sum(self).astype(self.dtype)
+        with jax.named_scope("finalize"):
+            return _routed_sum(self).astype(self.dtype)
 
 
 @jax.tree_util.register_dataclass
@@ -69,12 +70,14 @@ class MoEOutput:
 
     def finalize(self) -> jax.Array:
         """This rank's partial as one tensor: accumulated in float32, rounded once."""
-        total = _routed_sum(self.routed)
-        if self.routed_scaling_factor != 1.0:
-            total *= self.routed_scaling_factor
-        if self.shared_output is not None:
-            total += self.shared_output.astype(jnp.float32)
-        return total.astype(self.routed.dtype)
+        with jax.named_scope("finalize"):
+            total = _routed_sum(self.routed)
+            if self.routed_scaling_factor != 1.0:
+                total *= self.routed_scaling_factor
+            if self.shared_output is None:
+                return total.astype(self.routed.dtype)
+        with jax.named_scope("shared_add"):
+            return (total + self.shared_output.astype(jnp.float32)).astype(self.routed.dtype)
 
 
 # What attention and MLP blocks return.

@@ -7,9 +7,10 @@ import numpy as np
 from glm_jax._src.ops.moe_output import MoEOutput, OperandError, Partial, UnfinalizedMoEOutput
 from glm_jax._src.ops.workspace import Workspace, exchange_call, max_deferred_tokens
 
-# The name of the custom call, and the scope that either path has in a profile.
 TARGET = "glm_fused_allreduce_rms_norm"
+# The scope that either path has in a profile: after a plain tensor, and after an MoE block.
 SCOPE = "reduce_norm"
+MOE_SCOPE = "moe_tail"
 
 
 def fused_allreduce_rms_norm(
@@ -42,16 +43,18 @@ def fused_allreduce_rms_norm(
     _check_operands(partial, residual, weight)
     if workspace is not None:
         axis_name = workspace.resolve_axis(axis_name)
-    with jax.named_scope(SCOPE):
+    with jax.named_scope(MOE_SCOPE if isinstance(x, MoEOutput | UnfinalizedMoEOutput) else SCOPE):
         if workspace is not None and 0 < len(residual) <= max_deferred_tokens(workspace):
             return _fused(partial, residual, weight, eps, workspace)
         total = partial.finalize()
-        if axis_name is not None:
-            total = jax.lax.psum(total, axis_name)
-        if workspace is not None and workspace.is_loopback:
-            total *= workspace.ranks
-        new_residual = residual + total
-        return rms_norm(new_residual, weight, eps), new_residual
+        with jax.named_scope("all_reduce"):
+            if axis_name is not None:
+                total = jax.lax.psum(total, axis_name)
+            if workspace is not None and workspace.is_loopback:
+                total *= workspace.ranks
+        with jax.named_scope("norm"):
+            new_residual = residual + total
+            return rms_norm(new_residual, weight, eps), new_residual
 
 
 def rms_norm(x: jax.Array, weight: jax.Array, eps: float) -> jax.Array:
