@@ -71,7 +71,7 @@ class Engine:
                 "THE GENERATED TEXT IS WRONG. Use it only for timing.",
                 config.synthetic_acceptance_length,
             )
-        self._scheduler = self._new_scheduler()
+        self.scheduler = self._new_scheduler()
         self._progress = ProgressLog(self.stats)
         self._step_timeout = step_timeout
         self._busy_since: float | None = None
@@ -118,24 +118,24 @@ class Engine:
         with self._lock:
             self._require_running()
             self._listeners[request] = on_delta
-            self._inbox.put(lambda: self._scheduler.add(request))
+            self._inbox.put(lambda: self.scheduler.add(request))
         return RequestHandle(self, request)
 
     def stats(self) -> EngineStats:
-        return self._scheduler.stats()
+        return self.scheduler.stats()
 
     def reset_prefix_cache(self) -> None:
         """Forgets every cached page, on the device and the host. No request may be open."""
 
         def reset() -> None:
-            if self._scheduler.has_requests:
+            if self.scheduler.has_requests:
                 raise GlmError("the prefix cache cannot be reset while requests are open")
-            self._scheduler.cache.clear()
+            self.scheduler.cache.clear()
 
         self.between_steps(reset)
 
     def between_steps(self, function: Callable[[], T]) -> T:
-        """Runs `function` on the engine's thread, where it may use `ranks`, and waits for it."""
+        """Runs `function` on the engine's thread, where it may use `ranks` and `scheduler`."""
         future: concurrent.futures.Future[T] = concurrent.futures.Future()
 
         def run() -> None:
@@ -194,7 +194,7 @@ class Engine:
 
     def _abort(self, request: Request) -> None:
         def abort() -> None:
-            self._scheduler.remove(request)
+            self.scheduler.remove(request)
             self._deliver(request, request.cut_short("abort"))
 
         self._inbox.put(abort)
@@ -208,7 +208,7 @@ class Engine:
     def _run_steps(self) -> None:
         unread: tuple[Step, Any] | None = None
         while True:
-            if unread is None and not self._scheduler.has_requests:
+            if unread is None and not self.scheduler.has_requests:
                 self._busy_since = None
                 self._inbox.get()()
             while not self._inbox.empty():
@@ -217,10 +217,10 @@ class Engine:
             if self._stopping.is_set():
                 break
             # The next step is queued on the device before this thread waits for the current one.
-            launched = self._launch(self._scheduler.schedule())
+            launched = self._launch(self.scheduler.schedule())
             if unread is not None:
                 step, pending = unread
-                for request, delta in self._scheduler.commit(step, pending.result()):
+                for request, delta in self.scheduler.commit(step, pending.result()):
                     self._deliver(request, delta)
             unread = launched
         if unread is not None and self.failure is None:

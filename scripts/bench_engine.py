@@ -1,0 +1,210 @@
+"""What the engine adds to a bare iteration, and the first token's time on a prefix hit.
+
+    python scripts/bench_engine.py scripts/glm-5.2-nvfp4 --load-format dummy -tp 4 --single-rank \
+        --kv-cache-dtype fp8 --kv-offloading-size 12 --synthetic-acceptance-length 2.99
+
+A cached prefix is planted, not computed: its pages hold random data, as in `glm-jax bench forward`,
+and are entered in the prefix cache. From there on, requests take the path that any request does.
+"""
+
+import argparse
+import queue
+import statistics
+import time
+import zlib
+from typing import Any
+
+import numpy as np
+
+from glm_jax._src import ranks
+from glm_jax._src.bench.report import format_table, write_report
+from glm_jax._src.bench.workload import GROWTH, Workload, fill_caches
+from glm_jax._src.cli import flags
+from glm_jax._src.cli.outcome import run_to_exit
+from glm_jax._src.config import PAGE_SIZE
+from glm_jax._src.engine.engine import Engine
+from glm_jax._src.engine.outputs import Delta
+from glm_jax._src.engine.tokens import Tokens
+from glm_jax._src.engine_config import EngineConfig
+from glm_jax._src.errors import ConfigError, GlmError
+from glm_jax._src.runner.placement import own_copy
+from glm_jax._src.runner.runner import Runner
+from glm_jax._src.sampling_params import SamplingParams
+
+Row = dict[str, Any]
+Arrival = tuple[float, Delta]
+
+# Steps before and after the timed ones, in which requests join and leave.
+MARGIN_STEPS = 8
+
+
+def step_times(
+    engine: Engine, requests: int, context: int = 25_000, steps: int = 40, repeats: int = 3
+) -> Row:
+    """Milliseconds a decode step, through the engine and without it, measured by turns."""
+    bare, served = [], []
+    for _ in range(repeats):
+        engine.reset_prefix_cache()
+        bare.append(on_ranks(engine, time_bare_iteration, requests, context, steps))
+        served.append(time_engine_step(engine, requests, context, steps))
+    bare_ms, engine_ms = 1e3 * statistics.median(bare), 1e3 * statistics.median(served)
+    return {
+        "case": "step",
+        "requests": requests,
+        "context": context,
+        "ms": engine_ms,
+        "bare_ms": bare_ms,
+        "overhead_percent": 100 * (engine_ms / bare_ms - 1),
+    }
+
+
+def first_token_times(
+    engine: Engine, cached: int = 100_000, new: int = 500, repeats: int = 3
+) -> list[Row]:
+    """Milliseconds from `submit` to the first token, with the prefix on the device and the host.
+
+    In the second case the device is full of other prefixes, so each page that returns evicts one.
+    """
+    on_ranks(engine, fill_caches)
+    prompt = random_tokens(engine, cached + new, seed=0)
+    params = SamplingParams(max_tokens=1)
+    hit = cached // PAGE_SIZE * PAGE_SIZE
+    times: dict[str, list[float]] = {"device": []}
+    if engine.stats().host_pages_total:
+        times["host"] = []
+    for _ in range(repeats):
+        engine.reset_prefix_cache()
+        plant(engine, prompt, hit // PAGE_SIZE)
+        planted = checksums(engine, prompt, hit // PAGE_SIZE)
+        for tier, seconds in times.items():
+            if tier == "host":
+                forget_beyond(engine, prompt, hit // PAGE_SIZE)
+                crowd_out(engine)
+            before, started = engine.stats(), time.perf_counter()
+            ((arrived, delta),) = serve(engine, [prompt], [params])[0]
+            seconds.append(arrived - started)
+            from_host = engine.stats().host_cache_hits - before.host_cache_hits
+            if (delta.num_cached_tokens, from_host) != (hit, hit * (tier == "host")):
+                raise GlmError(f"the prefix was not on the {tier}: is --kv-offloading-size enough?")
+            if checksums(engine, prompt, hit // PAGE_SIZE) != planted:
+                raise GlmError(f"the pages found on the {tier} are not those that were planted")
+    return [
+        {"case": f"first token, {tier} hit", "context": hit, "ms": 1e3 * statistics.median(seconds)}
+        for tier, seconds in times.items()
+    ]
+
+
+def time_bare_iteration(runner: Runner, requests: int, context: int, steps: int) -> float:
+    return Workload(runner, requests, context).time_iteration(steps)
+
+
+def time_engine_step(engine: Engine, requests: int, context: int, steps: int) -> float:
+    prompts = [random_tokens(engine, context, seed) for seed in range(requests)]
+    for prompt in prompts:
+        plant(engine, prompt, (context - 1) // PAGE_SIZE)
+    max_tokens = (steps + 2 * MARGIN_STEPS) * (1 + engine.sizes.num_speculative_tokens)
+    params = [
+        SamplingParams(max_tokens=max_tokens, temperature=1, top_p=0.95, seed=seed, ignore_eos=True)
+        for seed in range(requests)
+    ]
+    times = [[at for at, _ in arrivals] for arrivals in serve(engine, prompts, params)]
+    timed = max(times, key=lambda own: own[0])[MARGIN_STEPS // 2 :][: steps + 1]
+    if min(own[-1] for own in times) < timed[-1]:
+        raise GlmError("a request ended inside the timed steps")
+    return (timed[-1] - timed[0]) / steps
+
+
+def serve(engine: Engine, prompts: list[list[int]], params: list[SamplingParams]) -> list[Any]:
+    """Each request's deltas, with the time at which this thread received them."""
+    inbox: queue.SimpleQueue[tuple[int, Delta]] = queue.SimpleQueue()
+    for index, pair in enumerate(zip(prompts, params)):
+        engine.submit(*pair, lambda delta, index=index: inbox.put((index, delta)))
+    arrivals: list[list[Arrival]] = [[] for _ in prompts]
+    num_open = len(prompts)
+    while num_open:
+        index, delta = inbox.get()
+        arrivals[index].append((time.perf_counter(), delta))
+        if delta.error:
+            raise delta.error
+        num_open -= delta.finish_reason is not None
+    return arrivals
+
+
+def plant(engine: Engine, prompt: list[int], num_pages: int) -> None:
+    enter_pages(engine, keys_of(engine, prompt)[:num_pages])
+
+
+def crowd_out(engine: Engine) -> None:
+    enter_pages(engine, [b"other %d" % page for page in range(engine.sizes.num_pages)])
+
+
+def forget_beyond(engine: Engine, prompt: list[int], num_pages: int) -> None:
+    keys = keys_of(engine, prompt)[num_pages:]
+    engine.between_steps(lambda: engine.scheduler.cache.forget(keys))
+
+
+def enter_pages(engine: Engine, keys: list[bytes]) -> None:
+    def enter() -> None:
+        cache = engine.scheduler.cache
+        pages = [cache.allocate() for _ in keys]
+        for page, key in zip(pages, keys):
+            cache.device.publish(page, key)
+            cache.device.release(page)
+        if moves := cache.take_moves():
+            engine.ranks.call("move_pages", moves)
+
+    engine.between_steps(enter)
+
+
+def checksums(engine: Engine, prompt: list[int], num_pages: int) -> list[int]:
+    """Of each of the prompt's pages on the device, in the last layer."""
+    keys = keys_of(engine, prompt)[:num_pages]
+
+    def read() -> list[int]:
+        pages = np.array(engine.scheduler.cache.match(keys).pages)
+        latents = own_copy(engine.ranks.runner.stages[-1].caches[-1].latents)
+        return [zlib.crc32(page) for page in np.asarray(latents[pages])]
+
+    return engine.between_steps(read)
+
+
+def keys_of(engine: Engine, prompt: list[int]) -> list[bytes]:
+    drafting = engine.sizes.num_speculative_tokens > 0
+    return Tokens(np.array(prompt, np.int32), drafting=drafting).keys
+
+
+def random_tokens(engine: Engine, count: int, seed: int) -> list[int]:
+    return np.random.default_rng(seed).integers(engine.vocab_size, size=count).tolist()
+
+
+def on_ranks(engine: Engine, function: Any, *args: Any) -> Any:
+    return engine.between_steps(lambda: engine.ranks.call(function, *args))
+
+
+def measure(engine: Engine, context: int = 25_000, cached: int = 100_000) -> list[Row]:
+    if max(context + GROWTH, cached + 501) > engine.max_model_len:
+        raise ConfigError(f"lower --context or --cached to fit {engine.max_model_len:,} tokens")
+    rows = [step_times(engine, requests, context) for requests in (1, 7)]
+    return rows + first_token_times(engine, cached)
+
+
+def main() -> None:
+    parser = flags.Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", nargs="?", metavar="MODEL")
+    parser.add_argument("--context", type=int, default=25_000, help="of each decoding request")
+    parser.add_argument("--cached", type=int, default=100_000, help="tokens of the prefix hit")
+    parser.add_argument("--json", metavar="FILE")
+    for title, helps in flags.ENGINE_HELP.items():
+        flags.add_fields(parser.add_argument_group(title), EngineConfig, helps)
+    arguments = parser.parse_args()
+    config = flags.engine_config(arguments)
+    with Engine.start(config, processes=ranks.gpu_count() > 0) as engine:
+        rows = measure(engine, arguments.context, arguments.cached)
+        print(format_table(rows))
+        write_report(arguments.json, rows)
+
+
+if __name__ == "__main__":
+    import bench_engine  # By name, so that other ranks can import the functions they are sent.
+
+    run_to_exit(bench_engine.main)
