@@ -36,6 +36,8 @@ MESSAGES = '"messages": [{"role": "user", "content": "hi"}]'
         (COMPLETIONS, '{"prompt": "a", "logit_bias": {"5000": 1}}', "logit_bias"),
         (COMPLETIONS, '{"prompt": "a", "stop_token_ids": [5000]}', "stop_token_ids"),
         (COMPLETIONS, json.dumps({"prompt": "a", "stop": ["x"] * 65}), "stop"),
+        (COMPLETIONS, json.dumps({"prompt": [7] * 4000, "n": 99, "prompt_logprobs": 20}), "limit"),
+        (CHAT, json.dumps({"messages": [{"role": "user"}] * 70_000}), "at most"),
         (CHAT, '{"messages": []}', "messages"),
         (CHAT, '{"messages": "hi"}', "messages"),
         (CHAT, '{"messages": ' + "[" * 100_000, "not valid JSON"),
@@ -82,6 +84,18 @@ def test_overflow_is_an_error_that_agents_recognise(server, prompt_tokens, max_t
     error = response.json()["error"]
     assert (response.status_code, error["code"]) == (400, "context_length_exceeded")
     assert "maximum context length" in error["message"]
+
+
+def test_hopeless_prompt_is_refused_without_tokenizing_all_of_it(server, monkeypatch):
+    read, encode_batch = [], server.tokenizer._encode_batch
+    monkeypatch.setattr(
+        server.tokenizer,
+        "_encode_batch",
+        lambda new, **kw: read.extend(new) or encode_batch(new, **kw),
+    )
+    error = server.chat([{"role": "user", "content": "x" * 8_000_000}]).json()["error"]
+    assert error["code"] == "context_length_exceeded" and "maximum context" in error["message"]
+    assert 0 < sum(map(len, read)) < 500_000
 
 
 def test_request_that_exactly_fills_the_context_is_served(server):

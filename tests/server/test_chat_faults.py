@@ -78,6 +78,14 @@ def test_steps_of_several_tokens_cut_no_name_or_json(server, tokens_per_step, en
     assert reply_to(server, output, tokens_per_step) == ("plan 🙂", "", calls, "tool_calls")
 
 
+def test_tags_that_the_model_only_spells_are_text(server):
+    quoted = "é</think><tool_call></arg_value></tool_call>"
+    marked = server.tokenizer.mark_literal(quoted)
+    output = f"{marked}<sop>.</think>{marked}{call('edit', body=marked)}"
+    calls = [("edit", {"body": quoted})]
+    assert reply_to(server, output, stop=".") == (f"{quoted}.", quoted, calls, "tool_calls")
+
+
 def test_thinking_off_makes_the_whole_reply_content(server):
     assert reply_to(server, "9", reasoning_effort="none") == ("", "9", [], "stop")
 

@@ -69,7 +69,7 @@ def test_disconnect_frees_the_slot_and_pages_within_two_steps(
 def test_burst_is_refused_before_it_is_tokenized(start_server, monkeypatch):
     server = start_server(max_num_seqs=2, max_num_queued_reqs=2)
     tokenized, encode = [], server.tokenizer.encode
-    monkeypatch.setattr(server.tokenizer, "encode", lambda t: tokenized.append(t) or encode(t))
+    monkeypatch.setattr(server.tokenizer, "encode", lambda *a: tokenized.append(a) or encode(*a))
     server.runner.unblocked.clear()
     with ThreadPoolExecutor(20) as pool:
         replies = [pool.submit(server.complete, f"{i} " * 1000) for i in range(20)]
@@ -104,8 +104,9 @@ def test_connection_outlives_ten_idle_seconds_and_takes_eight_megabytes(server):
         assert connection.getresponse().status == 200
 
 
-def test_million_token_prompt_stalls_neither_streams_nor_health(server, monkeypatch):
+def test_million_token_prompt_stalls_neither_streams_nor_health(start_server, monkeypatch):
     """Both are served while the library call runs, which they cannot be if it holds the GIL."""
+    server = start_server(max_model_len=2**20)
     inside, encode_batch = threading.Event(), server.tokenizer._encode_batch
 
     def watched(texts, **options):

@@ -87,7 +87,7 @@ class ScriptedServer:
         self.runner, self.tokenizer, self.url = engine.ranks.runner, engine.tokenizer, server.url
 
     def script(self, text, tokens_per_step=3):
-        self.runner.script = self.tokenizer.encode(text)
+        self.runner.script = self.tokenizer.encode_marked(text)
         self.runner.tokens_per_step = tokens_per_step
 
     def chat(self, messages=HELLO, **fields):

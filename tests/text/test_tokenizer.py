@@ -56,6 +56,12 @@ def test_resent_history_is_not_tokenized_again_and_the_cache_is_bounded(
     assert seen == [first, second, third, first]
 
 
+def test_long_text_that_fits_is_encoded_whole_not_in_slices(tokenizer, monkeypatch):
+    monkeypatch.setattr(tokenizer_module, "_SLICE_CHARS", 1001)
+    text = "Question" * 500
+    assert tokenizer.encode(text, context_length=500) == tokenizer.encode("Question") * 500
+
+
 def test_lone_surrogate_is_refused(tokenizer):
     with pytest.raises(RequestError, match="lone surrogate"):
         tokenizer.encode("<|us\udfffer|>")

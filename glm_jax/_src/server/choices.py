@@ -9,6 +9,7 @@ from glm_jax._src.engine.outputs import Delta, TokenLogprobs
 from glm_jax._src.server.protocol import ChatBody, CompletionBody, GenerationBody
 from glm_jax._src.text.chat_template import ChatPrompt
 from glm_jax._src.text.reply_parser import Reply, ReplyParser, ToolCall
+from glm_jax._src.text.tag_tokens import TagTokens
 from glm_jax._src.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -119,11 +120,15 @@ class ChatChoice(Choice):
         super().__init__(body, index, prompt.token_ids, tokenizer)
         self.starts_in_reasoning = prompt.starts_in_reasoning
         self._body = body
+        self._tag_tokens = TagTokens(tokenizer, skip_special_tokens=body.skip_special_tokens)
         self._parser = ReplyParser(
-            starts_in_reasoning=prompt.starts_in_reasoning, tools=body.offered_tools()
+            starts_in_reasoning=prompt.starts_in_reasoning,
+            tools=body.offered_tools(),
+            tag_tokens=self._tag_tokens,
         )
 
     def _fields(self, delta: Delta) -> Json:
+        self._tag_tokens.extend(delta.token_ids)
         pieces = [self._parser.push(delta.text)]
         if delta.finish_reason:
             pieces.append(self._parser.finish(finished=delta.finish_reason == "stop"))

@@ -14,6 +14,7 @@ MAX_CHOICES = 128
 MAX_PROMPTS = 1024
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
+MAX_STOP_IDS = 256
 
 TokenId = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
 # Failing fast keeps a million wrong items from becoming a million errors.
@@ -123,7 +124,7 @@ class GenerationBody(Body):
     repetition_penalty: float | None = None
     logit_bias: dict[int, float] | None = None
     stop: Stop | Annotated[list[Stop], Field(max_length=MAX_STOPS, fail_fast=True)] = []
-    stop_token_ids: TokenIds = []
+    stop_token_ids: Annotated[TokenIds, Field(max_length=MAX_STOP_IDS)] = []
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True

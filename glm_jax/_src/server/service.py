@@ -30,6 +30,9 @@ from glm_jax._src.server.responses import GenerationResponse
 from glm_jax._src.text.chat_template import ChatPrompt, ChatTemplate
 
 _LARGE_BODY_BYTES = 1 << 20
+# In all the sequences of one request. Each is a Python object on the engine's thread.
+_MAX_BIASES = 1 << 20
+_MAX_PROMPT_LOGPROBS = 1 << 22
 
 _Body = TypeVar("_Body", bound=Body)
 _Result = TypeVar("_Result")
@@ -84,16 +87,16 @@ class Service:
 
     def prepare_chat(self, data: bytes) -> Prepared:
         body = self._parse(ChatBody, data)
-        prompt = self._render(body)
+        prompt = self._render(body, self.engine.max_model_len)
         self._check_size(body, [prompt.token_ids])
         return body, [ChatChoice(body, i, prompt, self.engine.tokenizer) for i in range(body.n)]
 
     def prepare_completion(self, data: bytes) -> Prepared:
-        body, tokenizer = self._parse(CompletionBody, data), self.engine.tokenizer
-        prompts = [self.engine.intake.encode(p) if isinstance(p, str) else p for p in body.prompts]
+        body, limit = self._parse(CompletionBody, data), self.engine.max_model_len
+        prompts = [self._encode(p, limit) if isinstance(p, str) else p for p in body.prompts]
         self._check_size(body, prompts)
         return body, [
-            CompletionChoice(body, i, prompts[i // body.n], tokenizer)
+            CompletionChoice(body, i, prompts[i // body.n], self.engine.tokenizer)
             for i in range(len(prompts) * body.n)
         ]
 
@@ -101,10 +104,12 @@ class Service:
         body, tokenizer = self._parse(TokenizeBody, data), self.engine.tokenizer
         if (body.prompt is None) == ("messages" not in body.model_fields_set):
             raise RequestError("Send either `prompt` or `messages`.")
+        # Clients count the tokens of prompts that are too long, in order to shorten them.
+        limit = max(2 * self.engine.max_model_len, 1 << 20)
         if body.prompt is None:
-            ids = self._render(body).token_ids
+            ids = self._render(body, limit).token_ids
         else:
-            ids = self.engine.intake.encode(body.prompt)
+            ids = self._encode(body.prompt, limit)
         reply = {"count": len(ids), "max_model_len": self.engine.max_model_len, "tokens": ids}
         if body.return_token_strs:
             reply["token_strs"] = [tokenizer.decode([i]) for i in ids]
@@ -130,13 +135,18 @@ class Service:
         self.check_model(body.model)
         return body
 
-    def _render(self, body: Conversation) -> ChatPrompt:
+    def _encode(self, text: str, context_length: int) -> list[int]:
+        self.engine.intake.require_tokenizer("a text prompt")
+        return self.engine.tokenizer.encode(text, context_length)
+
+    def _render(self, body: Conversation, context_length: int) -> ChatPrompt:
         messages: Any = body.messages
         return self.template.encode(
             messages,
             body.offered_tools(),
             body.template_kwargs(),
             add_generation_prompt=body.add_generation_prompt,
+            context_length=context_length,
         )
 
     def _check_size(self, body: GenerationBody, prompts: list[list[int]]) -> None:
@@ -149,11 +159,14 @@ class Service:
                 f"{longest + reply} tokens ({longest} in the prompt, {reply} in the completion). "
                 "Shorten the prompt or lower the maximum number of tokens."
             )
-        num_sequences, max_tokens = len(prompts) * body.n, self.admission.max_queued_tokens
-        if num_sequences > MAX_PROMPTS or (
-            num_sequences > 1 and body.n * sum(map(len, prompts)) > max_tokens
-        ):
-            raise RequestError(
-                f"`n` times the prompts may come to at most {MAX_PROMPTS} sequences "
-                f"and {max_tokens} tokens."
-            )
+        num_sequences, num_tokens = body.n * len(prompts), body.n * sum(map(len, prompts))
+        num_top = body.sampling_params(0).prompt_logprobs
+        num_scores = 0 if num_top is None else num_tokens * (1 + num_top)
+        for what, count, most in [
+            ("sequences", num_sequences, MAX_PROMPTS),
+            ("prompt tokens", num_tokens, max(self.admission.max_queued_tokens, longest)),
+            ("`logit_bias` entries", num_sequences * len(body.logit_bias or ()), _MAX_BIASES),
+            ("prompt log-probabilities", num_scores, _MAX_PROMPT_LOGPROBS),
+        ]:
+            if count > most:
+                raise RequestError(f"The request comes to {count} {what}; the limit is {most}.")

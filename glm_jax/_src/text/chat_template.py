@@ -57,6 +57,7 @@ class ChatTemplate:
         template_kwargs: Mapping[str, Any] | None = None,
         *,
         add_generation_prompt: bool = True,
+        context_length: int | None = None,
     ) -> ChatPrompt:
         if self._template is None:
             raise RequestError(
@@ -78,7 +79,8 @@ class ChatTemplate:
         except Exception as error:  # The template is a program, and can fail in any way.
             reason = str(error).replace(LITERAL_MARK, "")
             raise RequestError(f"The chat template failed on these messages: {reason}") from error
-        return ChatPrompt(self._tokenizer.encode_marked(text), text.rstrip().endswith(THINK))
+        token_ids = self._tokenizer.encode_marked(text, context_length)
+        return ChatPrompt(token_ids, text.rstrip().endswith(THINK))
 
     def _mark_literal(self, value: Any, depth_left: int) -> Any:
         if isinstance(value, str):

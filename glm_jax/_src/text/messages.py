@@ -9,6 +9,8 @@ from typing import Any
 from glm_jax._src.errors import RequestError
 from glm_jax._src.text.tags import END_THINK, THINK
 
+MAX_MESSAGES = 1 << 16
+
 # Templates drop a role that they do not know, without a word.
 _ROLES = {
     "system": "system",
@@ -21,8 +23,8 @@ _ROLES = {
 
 
 def normalize_messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    if not isinstance(messages, list | tuple) or not messages:
-        raise RequestError("`messages` must be a list with at least one message.")
+    if not isinstance(messages, list | tuple) or not 0 < len(messages) <= MAX_MESSAGES:
+        raise RequestError(f"`messages` must list at least one message, at most {MAX_MESSAGES}.")
     return [_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
 
 

@@ -10,11 +10,15 @@ from __future__ import annotations
 import dataclasses
 import enum
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from glm_jax._src.text import arguments, tags
 from glm_jax._src.text.messages import normalize_tools
+from glm_jax._src.text.tag_tokens import TagTokens
+
+_TAG = re.compile("|".join(tags.ALL))
 
 
 @dataclasses.dataclass
@@ -65,7 +69,8 @@ class ReplyParser:
     """Call `push` with each piece of text, then `finish` once.
 
     Without tools, call tags are ordinary text. A call to a name that was not declared is handed
-    over as content, where the client can at least see it.
+    over as content, where the client can at least see it. With `tag_tokens`, which must have been
+    given the tokens of the text, only tags that were tokens count.
     """
 
     def __init__(
@@ -73,8 +78,11 @@ class ReplyParser:
         *,
         starts_in_reasoning: bool,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tag_tokens: TagTokens | None = None,
     ) -> None:
         self.num_calls = 0
+        self._tag_tokens = tag_tokens
+        self._length = 0
         self._schemas = {
             tool["function"]["name"]: tool["function"].get("parameters") or {}
             for tool in normalize_tools(tools)
@@ -91,16 +99,14 @@ class ReplyParser:
         self._delta = Reply()
 
     def push(self, text: str) -> Reply:
+        self._length += len(text)
         text = self._held + text
-        while True:
-            ends = self._ending_tags()
-            start, tag = tags.find_first(text, ends)
-            if tag is None:
-                break
+        while found := self._next_tag(text):
+            start, tag = found
             self._read(text[:start])
             self._advance(tag)
             text = text[start + len(tag) :]
-        cut = len(text) - tags.partial_match_length(text, ends)
+        cut = len(text) - tags.partial_match_length(text, self._ending_tags())
         self._read(text[:cut])
         self._held = text[cut:]
         return self._take_delta()
@@ -142,6 +148,17 @@ class ReplyParser:
         if self._schemas:
             return self._state.value
         return tags.REASONING_ENDS if self._state is _State.REASONING else ()
+
+    def _next_tag(self, text: str) -> tuple[int, str] | None:
+        """The first tag that ends this state. `text` is the end of the reply so far."""
+        offset, ends = self._length - len(text), self._ending_tags()
+        for found in _TAG.finditer(text):
+            tag, start = found[0], found.start()
+            if tag in ends and (
+                not self._tag_tokens or self._tag_tokens.is_real(tag, offset + start)
+            ):
+                return start, tag
+        return None
 
     def _read(self, text: str) -> None:
         if not text:
@@ -226,6 +243,9 @@ def parse_reply(
     starts_in_reasoning: bool,
     tools: Sequence[Mapping[str, Any]] | None = None,
     finished: bool = True,
+    tag_tokens: TagTokens | None = None,
 ) -> Reply:
-    parser = ReplyParser(starts_in_reasoning=starts_in_reasoning, tools=tools)
+    parser = ReplyParser(
+        starts_in_reasoning=starts_in_reasoning, tools=tools, tag_tokens=tag_tokens
+    )
     return Reply.join([parser.push(text), parser.finish(finished=finished)])

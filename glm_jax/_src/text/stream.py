@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 from collections.abc import Sequence
 
-from glm_jax._src.text.tags import END_THINK, REASONING_ENDS, find_first, partial_match_length
+from glm_jax._src.text.tags import CALL, END_THINK, partial_match_length
 from glm_jax._src.text.tokenizer import Tokenizer
 
 
@@ -32,7 +32,9 @@ class TextStream:
         self._tokens_before_stop = min_tokens
         self._include_stop = include_stop
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
-        self._in_reasoning = starts_in_reasoning
+        self._end_think_id = tokenizer.control_id(END_THINK)
+        self._call_id = tokenizer.control_id(CALL)
+        self._in_reasoning = starts_in_reasoning and self._end_think_id is not None
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
 
@@ -42,24 +44,18 @@ class TextStream:
         if self.stop_string is not None or token_id in self._skipped:
             return ""
         text = self._utf8.decode(self._tokenizer.token_bytes(token_id))
-        if not self._stop:
+        if self._in_reasoning and token_id != self._call_id:
+            self._in_reasoning = token_id != self._end_think_id
             return text
-        text, num_seen = self._held + text, len(self._held)
-        if not self._in_reasoning:
-            return self._release_answer(text, num_seen)
-        start, tag = find_first(text, REASONING_ENDS)
-        if tag is None:
-            return self._release(text, REASONING_ENDS)
         self._in_reasoning = False
-        end = start + len(tag) if tag == END_THINK else start
-        return text[:end] + self._release_answer(text[end:], 0)
+        return self._release(self._held + text, len(self._held)) if self._stop else text
 
     def flush(self) -> str:
         """Returns what is still held, once the last token has been pushed."""
         held, self._held = self._held, ""
         return "" if self.stop_string is not None else held + self._utf8.decode(b"", final=True)
 
-    def _release_answer(self, text: str, num_seen: int) -> str:
+    def _release(self, text: str, num_seen: int) -> str:
         if self._tokens_before_stop < 0:
             # A match must end in the new text. The first to end wins, however tokens cut it.
             matches = [
@@ -70,9 +66,6 @@ class TextStream:
             if matches:
                 end, start, self.stop_string = min(matches)
                 return text[: end if self._include_stop else start]
-        return self._release(text, self._stop)
-
-    def _release(self, text: str, patterns: Sequence[str]) -> str:
-        cut = len(text) - partial_match_length(text, patterns)
+        cut = len(text) - partial_match_length(text, self._stop)
         self._held = text[cut:]
         return text[:cut]

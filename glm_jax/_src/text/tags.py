@@ -8,15 +8,10 @@ THINK, END_THINK = "<think>", "</think>"
 CALL, END_CALL = "<tool_call>", "</tool_call>"
 KEY, END_KEY = "<arg_key>", "</arg_key>"
 VALUE, END_VALUE = "<arg_value>", "</arg_value>"
+ALL = (THINK, END_THINK, CALL, END_CALL, KEY, END_KEY, VALUE, END_VALUE)
 
 # The model sometimes starts a call without closing its reasoning.
 REASONING_ENDS = (END_THINK, CALL)
-
-
-def find_first(text: str, patterns: Sequence[str]) -> tuple[int, str | None]:
-    """The earliest of `patterns` in `text` and its offset, or (-1, None)."""
-    found = [(start, pattern) for pattern in patterns if (start := text.find(pattern)) >= 0]
-    return min(found) if found else (-1, None)
 
 
 def partial_match_length(text: str, patterns: Sequence[str]) -> int:

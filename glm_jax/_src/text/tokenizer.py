@@ -14,7 +14,7 @@ from typing import Any
 
 import tokenizers
 
-from glm_jax._src.errors import CheckpointError, RequestError
+from glm_jax._src.errors import CheckpointError, ContextLengthError, RequestError
 
 # Put inside a control token's spelling, it keeps that spelling from matching. Valid text never
 # holds a lone surrogate, so no input can forge it.
@@ -23,6 +23,9 @@ LITERAL_MARK = "\udfff"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MIN_CACHED_CHARS = 256
 _MAX_CACHED_TOKENS = 1 << 24
+# Prose and code come to about four characters a token.
+_PLAUSIBLE_CHARS_PER_TOKEN = 6
+_SLICE_CHARS = 1 << 18
 
 
 def require_valid_text(text: str) -> None:
@@ -120,17 +123,22 @@ class Tokenizer:
     def control_id(self, spelling: str) -> int | None:
         return self._control_ids.get(spelling)
 
-    def encode(self, text: str) -> list[int]:
-        """Encodes a raw prompt, in which `<|user|>` means the role token. Adds no BOS."""
+    def encode(self, text: str, context_length: int | None = None) -> list[int]:
+        """Encodes a raw prompt, in which `<|user|>` means the role token. Adds no BOS.
+
+        A text far beyond `context_length` is refused without being read to its end.
+        """
         require_valid_text(text)
-        return self.encode_marked(text)
+        return self.encode_marked(text, context_length)
 
     def mark_literal(self, text: str) -> str:
         """Marks the control tokens in `text`, so that `encode_marked` spells them out."""
         require_valid_text(text)
         return self._control.sub(lambda found: LITERAL_MARK.join(found[0]), text)
 
-    def encode_marked(self, text: str) -> list[int]:
+    def encode_marked(self, text: str, context_length: int | None = None) -> list[int]:
+        if context_length is not None:
+            self._refuse_hopeless(text, context_length)
         pieces = self._control.split(text)
         segments = self._encode_plain([piece.replace(LITERAL_MARK, "") for piece in pieces[::2]])
         token_ids = list(segments[0])
@@ -138,6 +146,21 @@ class Tokenizer:
             token_ids.append(self._control_ids[control])
             token_ids.extend(segment)
         return token_ids
+
+    def _refuse_hopeless(self, text: str, context_length: int) -> None:
+        """Counts in slices, since the library needs gigabytes for megabytes of text."""
+        if len(text) <= max(_SLICE_CHARS, _PLAUSIBLE_CHARS_PER_TOKEN * context_length):
+            return
+        count = 0
+        for start in range(0, len(text), _SLICE_CHARS):
+            count += len(self.encode_marked(text[start : start + _SLICE_CHARS]))
+            # The margin covers the few tokens that cutting adds.
+            if count > 1.1 * context_length:
+                estimate = count * len(text) // min(start + _SLICE_CHARS, len(text))
+                raise ContextLengthError(
+                    f"The prompt has about {estimate} tokens, "
+                    f"and this model's maximum context length is {context_length} tokens."
+                )
 
     def _encode_plain(self, texts: list[str]) -> list[Sequence[int]]:
         known: dict[str, Sequence[int]] = {"": ()}
