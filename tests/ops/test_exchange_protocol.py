@@ -65,7 +65,7 @@ def has_arrived(word):
 
 
 def reduce_norm_program(rank, ranks, sizes, *, generations=2, resets=True, polls_peers=False):
-    """custom_calls/exchange/reduce_norm_kernel.cuh. A slot is (owner, sender, token, generation)."""
+    """custom_calls/exchange/reduce_norm_kernel.cuh. A slot: owner, sender, row, generation."""
     program, uses = [], [0] * max(sizes)
     for call, tokens in enumerate(sizes):
         kernel = []

@@ -28,7 +28,10 @@ from tests.support.exchange import (
     per_rank,
     place,
     random_case,
+    tail,
 )
+
+ROWS = np.ones((2, 64), np.float32)
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +99,7 @@ def test_independent_calls_are_kept_ordered_and_per_rank_even_when_unused(worksp
             fused_allreduce_rms_norm(x, jnp.ones_like(x), jnp.ones(64), workspace=workspace)[1]
             for x in partials
         ]
-        return results[0], results[2]
+        return results[:2]
 
     mapped = jax.shard_map(three_calls, mesh=workspace.mesh, in_specs=P("tp"), out_specs=P())
     partials = [np.ones((4 * tokens, 64), np.float32) for tokens in (5, 2, 3)]
@@ -107,6 +110,22 @@ def test_independent_calls_are_kept_ordered_and_per_rank_even_when_unused(worksp
     assert "f32[5,64]" in calls[1] and "f32[2,64]" in calls[2]
     assert "all-gather" not in compiled.as_text()
     assert all((result == 5).all() for result in compiled(*partials))
+
+
+def test_the_call_adds_no_effect_which_would_cost_the_fast_dispatch(workspace):
+    assert not tail(workspace.mesh, workspace).trace(random_case(4, 1, 64)).jaxpr.effects
+
+
+def test_it_runs_without_jit(workspace):
+    def residual(x, workspace):
+        return fused_allreduce_rms_norm(x, ROWS, ROWS[0], workspace=workspace)[1]
+
+    mapped = jax.shard_map(
+        lambda x: residual(x, workspace), mesh=workspace.mesh, in_specs=P("tp"), out_specs=P()
+    )
+    assert (mapped(np.tile(ROWS, (4, 1))) == 5).all()
+    with Workspace(cpu_mesh(1), "tp", 64) as alone, jax.default_device(jax.devices("cpu")[0]):
+        assert (residual(ROWS, alone) == 2).all()
 
 
 def test_deferred_rows_are_dead_once_the_call_has_read_them(workspace):
@@ -141,9 +160,6 @@ def test_groups_along_another_axis_stay_apart():
             out_specs=P("replica"),
         )
         assert np.asarray(jax.jit(mapped)(x))[:, 0].tolist() == [0 + 2 + 4 + 6, 1 + 3 + 5 + 7]
-
-
-ROWS = np.ones((2, 64), np.float32)
 
 
 @pytest.mark.parametrize(

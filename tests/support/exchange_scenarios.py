@@ -255,7 +255,7 @@ def the_next_kernel_reads_finished_output(mesh):
 
 
 def a_rank_that_starts_late_is_waited_for(mesh):
-    """The last rank is late to set-up, and to its first call, and copies from the host meanwhile."""
+    """The last rank is late to set-up, and to its first call, while a host copy is in flight."""
     late = mesh.size - 1
     if jax.process_index() == late:
         time.sleep(0.5)

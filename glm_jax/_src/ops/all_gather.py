@@ -3,8 +3,9 @@
 import jax
 import jax.numpy as jnp
 
+from glm_jax._src.ops.exchange_call import exchange_call
 from glm_jax._src.ops.moe_output import OperandError
-from glm_jax._src.ops.workspace import Workspace, exchange_call
+from glm_jax._src.ops.workspace import Workspace
 
 TARGET = "glm_all_gather"
 
@@ -29,7 +30,6 @@ def all_gather(
         TARGET,
         [x],
         result_shapes=[(workspace.ranks, *x.shape)],
-        result_dtype=x.dtype,
         replicated=False,
     )
     return gathered

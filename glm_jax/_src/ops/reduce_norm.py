@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from glm_jax._src.ops.exchange_call import exchange_call
 from glm_jax._src.ops.moe_output import MoEOutput, OperandError, Partial, UnfinalizedMoEOutput
-from glm_jax._src.ops.workspace import Workspace, exchange_call, max_deferred_tokens
+from glm_jax._src.ops.workspace import Workspace, max_deferred_tokens
 
 TARGET = "glm_fused_allreduce_rms_norm"
 # The scope that either path has in a profile: after a plain tensor, and after an MoE block.
@@ -109,7 +110,6 @@ def _fused(
         TARGET,
         operands,
         result_shapes=[residual.shape] * 2,
-        result_dtype=dtype,
         replicated=True,
         unfinalized=isinstance(routed, UnfinalizedMoEOutput),
         has_shared=partial.shared_output is not None,

@@ -1,4 +1,4 @@
-"""The memory through which ranks exchange: its set-up, its health, and calls that use it."""
+"""The memory through which ranks exchange: its set-up, its health and its end."""
 
 import functools
 import hashlib
@@ -6,15 +6,12 @@ import json
 import math
 import socket
 import threading
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import jax
-import jax.extend.core
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import ManualAxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from glm_jax._src.errors import ConfigError, EngineError, KernelUnavailableError, RankError
 from glm_jax._src.ops import native
@@ -83,7 +80,6 @@ class Workspace:
         self.platform: str = mesh.devices.flat[0].platform
         self._endpoints: dict[int, Any] = {}  # By flat position in the mesh.
         self._closed = False
-        self._last_traced = threading.local()
         self._require_support()
         with _setup_lock:
             try:
@@ -97,8 +93,7 @@ class Workspace:
 
         Call it after reading a program's results and before trusting them.
         """
-        if self._closed:
-            raise EngineError("the workspace is closed")
+        self.require_open()
         for endpoint in self._endpoints.values():
             if failure := endpoint.failure():
                 waiting, missing = failure
@@ -122,6 +117,10 @@ class Workspace:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def require_open(self) -> None:
+        if self._closed:
+            raise EngineError("the workspace is closed")
 
     def resolve_axis(self, axis_name: str | None) -> str | None:
         """The axis that a call with this workspace sums over: None when it has one device."""
@@ -212,86 +211,6 @@ class Workspace:
 def max_deferred_tokens(workspace: Workspace | None) -> int:
     """The most tokens for which the fused call runs, and so for which an MoE block may defer."""
     return 0 if workspace is None else _MAX_TOKENS
-
-
-def exchange_call(
-    workspace: Workspace,
-    target: str,
-    operands: Sequence[jax.Array],
-    *,
-    result_shapes: Sequence[tuple[int, ...]],
-    result_dtype: jnp.dtype,
-    replicated: bool,
-    **attributes: Any,
-) -> Sequence[jax.Array]:
-    """Traces one custom call on the workspace, ordered after the call traced before it.
-
-    `replicated` tells `shard_map` that the results are equal along the workspace's axis.
-    """
-    if workspace._closed:
-        raise EngineError("the workspace is closed")
-    split_axes = {name: size for name, size in workspace.mesh.shape.items() if size > 1}
-    _require_shard_map(split_axes)
-    operands = list(operands)
-
-    # XLA may reorder calls that share no data, and on CPU each rank picks its own order. So the
-    # previous call's result rides along as an operand that nothing reads.
-    last, trace = workspace._last_traced, jax.extend.core.get_opaque_trace_state()
-    follows = getattr(last, "trace", None) == trace
-    if follows and not any(operand is last.result for operand in operands):
-        ordering = [last.result]
-    else:
-        ordering = []
-    # A CUDA handler knows its device. A CPU handler is told, by its last operand.
-    if workspace.platform == "cpu":
-        position = jax.lax.axis_index(tuple(split_axes)) if split_axes else jnp.int32(0)
-        ordering.append(position)
-
-    varying = _varying_axes(*operands) - {workspace.axis_name}
-    if not replicated:
-        varying |= _varying_axes(*operands, *ordering) & {workspace.axis_name}
-    results = [
-        jax.ShapeDtypeStruct(shape, result_dtype, **_manual_type(varying))
-        for shape in result_shapes
-    ]
-    outputs = jax.ffi.ffi_call(target, results, has_side_effect=True)(
-        *_vary_alike(operands + ordering), workspace=np.int64(workspace.id), **attributes
-    )
-    if isinstance(outputs[-1], jax.core.Tracer):
-        last.trace, last.result = trace, outputs[-1]
-    return outputs
-
-
-def _require_shard_map(split_axes: dict[str, int]) -> None:
-    """Outside `shard_map`, XLA would gather the operands and run the call on whole arrays."""
-    current = jax.sharding.get_abstract_mesh()
-    manual = {name: current.shape[name] for name in current.manual_axes}
-    if {name: size for name, size in manual.items() if size > 1} != split_axes:
-        raise ConfigError(
-            f"this call must be inside a shard_map over the workspace's mesh {split_axes}, "
-            f"but the manual axes here are {manual}"
-        )
-
-
-def _varying_axes(*arrays: jax.Array) -> frozenset[str]:
-    return frozenset().union(*(jax.typeof(array).manual_axis_type.varying for array in arrays))
-
-
-def _manual_type(varying: frozenset[str]) -> dict[str, Any]:
-    if not varying:
-        return {}
-    sharding = NamedSharding(jax.sharding.get_abstract_mesh(), PartitionSpec())
-    return {"sharding": sharding, "manual_axis_type": ManualAxisType(varying=varying)}
-
-
-def _vary_alike(arrays: list[jax.Array]) -> list[jax.Array]:
-    """Under `check_vma`, `ffi_call` wants all operands to vary over the same axes."""
-    union = _varying_axes(*arrays)
-    lacking = [tuple(sorted(union - _varying_axes(array))) for array in arrays]
-    return [
-        jax.lax.pcast(array, axes, to="varying") if axes else array
-        for array, axes in zip(arrays, lacking, strict=True)
-    ]
 
 
 def _gather_messages(mesh: Mesh, local: dict[int, dict[str, Any]]) -> list[dict[str, Any]]:
