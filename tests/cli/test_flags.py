@@ -4,6 +4,7 @@ import dataclasses
 import re
 
 from glm_jax._src.cli import flags
+from glm_jax._src.cli.generate import shrink_batch
 from glm_jax._src.cli.main import build_parser
 from glm_jax._src.engine_config import EngineConfig
 from tests.support.jobs import ROOT
@@ -25,6 +26,17 @@ def test_flags_reach_the_settings_with_their_types_and_defaults():
     assert given == EngineConfig(
         model="m", tensor_parallel_size=4, enable_prefix_caching=False, kv_offloading_size=1.5
     )
+
+
+def test_generate_shrinks_the_batch_to_its_input_and_never_grows_it():
+    def sizes(lengths, **given):
+        config = shrink_batch(EngineConfig(**given), lengths)
+        return config.max_num_seqs, config.max_num_batched_tokens
+
+    assert sizes([20]) == (1, 64)
+    assert sizes([60, 60]) == (2, 256)
+    assert sizes([3000] * 100) == (None, None)
+    assert sizes([20] * 3, max_num_seqs=2, max_num_batched_tokens=16) == (2, 16)
 
 
 def test_the_manual_names_every_flag():

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from glm_jax._src import ranks
 from glm_jax._src.cli import flags
 from glm_jax._src.cli.input_file import Input, read_inputs
-from glm_jax._src.engine_config import EngineConfig
+from glm_jax._src.engine_config import MAX_SPECULATIVE_TOKENS, EngineConfig
 from glm_jax._src.errors import ConfigError, EngineError
 from glm_jax._src.sampling_params import SamplingParams
 
@@ -23,8 +23,9 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _DEFAULT_MAX_TOKENS = 1024
-# Up to this many inputs, a smaller batch means fewer executables to compile.
+# None of these is above the engine's own default, on any device.
 _FEW_INPUTS = 8
+_SMALL_STEPS = (64, 256)
 
 _SAMPLING_HELP = {
     "max_tokens": f"most tokens in each reply (default: {_DEFAULT_MAX_TOKENS})",
@@ -73,8 +74,7 @@ def _run(arguments: argparse.Namespace, config: EngineConfig, processes: bool) -
 
     intake = Intake(config)
     tasks = prompts.prepare(inputs, params, config, intake)
-    if len(tasks) <= (config.max_num_seqs or _FEW_INPUTS):
-        config = dataclasses.replace(config, max_num_seqs=len(tasks))
+    config = shrink_batch(config, [len(task.prompt.token_ids) for task in tasks])
 
     with (
         ranks.start(config, processes=processes) as group,
@@ -88,6 +88,15 @@ def _run(arguments: argparse.Namespace, config: EngineConfig, processes: bool) -
             _stream(LLM.from_engine(engine), tasks[0])
         else:
             _print_batch(LLM.from_engine(engine), tasks, arguments.json)
+
+
+def shrink_batch(config: EngineConfig, lengths: list[int]) -> EngineConfig:
+    """Spares compiling the steps that these prompts could never fill."""
+    if len(lengths) <= (config.max_num_seqs or _FEW_INPUTS):
+        config = dataclasses.replace(config, max_num_seqs=len(lengths))
+    most = sum(max(length, 1 + MAX_SPECULATIVE_TOKENS) for length in lengths)
+    step = config.max_num_batched_tokens or next((n for n in _SMALL_STEPS if most <= n), None)
+    return dataclasses.replace(config, max_num_batched_tokens=step)
 
 
 def _stream(llm: LLM, task: Task) -> None:

@@ -200,6 +200,12 @@ def join_grid(config: EngineConfig, rank: int, coordinator: str) -> np.ndarray:
     return np.array(devices).reshape(grid_shape(config))
 
 
+def is_in_grid() -> bool:
+    import jax
+
+    return jax.distributed.is_initialized()
+
+
 def leave_grid() -> None:
     """Returns when every rank has called it."""
     import jax

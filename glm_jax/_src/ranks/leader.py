@@ -91,8 +91,9 @@ class Followers:
         """Ends every follower. Unless one of them failed first, `error` is given as the cause."""
         self._abort(RankError(f"rank 0 failed: {process.describe_error(error)}"))
         self._forced_exit.cancel()
-        # jax would wait at exit for the ranks that are gone.
-        atexit.register(process.exit_now, 1)
+        if devices.is_in_grid():
+            # jax would wait at exit for the ranks that are gone.
+            atexit.register(process.exit_now, 1)
 
     def _gather(self, listener: socket.socket, key: bytes, job: process.Job) -> None:
         deadline = time.monotonic() + devices.JOIN_SECONDS

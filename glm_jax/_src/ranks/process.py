@@ -87,7 +87,7 @@ def reap(children: Iterable[subprocess.Popen[bytes]], patience: float) -> None:
 def describe_exit(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}"
-    name = signal.Signals(-status).name if -status in iter(signal.Signals) else -status
+    name = {int(known): known.name for known in signal.Signals}.get(-status, -status)
     hint = " (the system sends it when memory runs out)" if name == "SIGKILL" else ""
     return f"was killed by signal {name}{hint}"
 
