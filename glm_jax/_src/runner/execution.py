@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 from glm_jax._src.engine_config import EngineConfig
 from glm_jax._src.errors import KernelUnavailableError
 from glm_jax._src.model.execution import Execution
-from glm_jax._src.ops import native
+from glm_jax._src.ops import mla_kernels, native
 from glm_jax._src.ops.backend import Backend
 from glm_jax._src.ops.reduce_norm import max_deferred_tokens
 from glm_jax._src.ops.workspace import Workspace
@@ -22,6 +22,7 @@ def choose_backend(layout: Layout, platform: str) -> Backend:
     if platform != "gpu" or layout.dtype == jnp.float32:
         return Backend.REFERENCE
     native.require_cuda("running in BF16 on a GPU")
+    mla_kernels.check_supported(layout.model, layout.model.num_attention_heads // layout.ranks)
     return Backend.CUDA
 
 
