@@ -16,7 +16,8 @@ from glm_jax._src.errors import ConfigError, RankError
 from glm_jax._src.server import app
 from glm_jax._src.server.config import ServerConfig
 from glm_jax._src.server.run import serve
-from tests.support.scripted_server import POISON, events_of, wait_until
+from tests.support.scripted_runner import POISON
+from tests.support.scripted_server import events_of, wait_until
 
 
 def connect(server):

@@ -3,7 +3,8 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from glm_jax._src.server import responses
-from tests.support.scripted_server import HELLO, events_of, logprob_of, wait_until
+from tests.support.scripted_runner import logprob_of
+from tests.support.scripted_server import HELLO, events_of, wait_until
 
 
 def test_replies_match_the_openai_schema(server):

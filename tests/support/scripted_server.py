@@ -3,82 +3,23 @@
 import contextlib
 import json
 import shutil
-import threading
 import time
-from types import SimpleNamespace
 
 import httpx
-import numpy as np
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from glm_jax._src.engine.engine import Engine
 from glm_jax._src.engine_config import EngineConfig
-from glm_jax._src.plan import Sampled, Scores, Sizes, StepResult
+from glm_jax._src.plan import Sizes
 from glm_jax._src.ranks import RankGroup
-from glm_jax._src.sampling_params import MAX_LOGPROBS
 from glm_jax._src.server.config import ServerConfig
 from glm_jax._src.server.run import serve_in_background
 from glm_jax._src.text.tokenizer import Tokenizer
 from tests.support.chat_files import REPOSITORY, write_chat_files
+from tests.support.scripted_runner import ScriptedRunner
 
 HELLO = [{"role": "user", "content": "hello"}]
-# A prompt that starts with this token gets NaN logits.
-POISON = 1
-
-
-def logprob_of(token_id):
-    return -1 - token_id / 1024
-
-
-def _scores(token_ids):
-    """Ids 0, 1, 2 and so on are always the likeliest."""
-    top_ids = np.tile(np.arange(MAX_LOGPROBS), (len(token_ids), 1))
-    return Scores(logprob_of(np.asarray(token_ids)), top_ids, logprob_of(top_ids))
-
-
-class ScriptedRunner:
-    """Every request gets `script`, `tokens_per_step` at a time, and then end-of-text tokens."""
-
-    offload = None
-
-    def __init__(self, sizes, eos_id):
-        self.sizes, self.eos_id = sizes, eos_id
-        self.script, self.tokens_per_step, self.step_seconds = [], 3, 0
-        self.admissions, self.plans = [], []
-        self.unblocked = threading.Event()
-        self.unblocked.set()
-        self._slots = {}
-
-    def launch(self, plan):
-        self.plans.append(plan)
-        for admission in plan.admissions:
-            self.admissions.append(admission)
-            self._slots[admission.slot] = SimpleNamespace(
-                position=len(admission.token_ids) - admission.prompt_length,
-                finite=admission.token_ids[0] != POISON,
-            )
-        sampled = {slot: self._sample(slot, self.tokens_per_step) for slot in plan.decodes}
-        prompt_scores = {}
-        for chunk in plan.chunks:
-            following = [*chunk.token_ids[1:], chunk.next_token]
-            if chunk.next_token is None:
-                sampled[chunk.slot] = self._sample(chunk.slot, 1)
-                following.pop()
-            if chunk.prompt_logprobs is not None:
-                prompt_scores[chunk.slot] = _scores(following)
-        return SimpleNamespace(result=lambda: self._wait(StepResult(sampled, prompt_scores, {})))
-
-    def _sample(self, slot, count):
-        state = self._slots[slot]
-        ids = (self.script[state.position : state.position + count] + [self.eos_id] * count)[:count]
-        state.position += count
-        return Sampled(ids, _scores(ids), state.finite)
-
-    def _wait(self, result):
-        time.sleep(self.step_seconds)
-        self.unblocked.wait()
-        return result
 
 
 class ScriptedServer:

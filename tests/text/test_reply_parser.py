@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from glm_jax._src.text.chat_template import ChatTemplate
-from glm_jax._src.text.reply_parser import Reply, ReplyParser, ToolCall, parse_reply
+from glm_jax._src.text.reply_parser import Reply, ReplyParser, ToolCall
 from tests.support.chat_files import TAG_TOKENS, TEMPLATES, write_chat_files
 
 
@@ -29,6 +29,10 @@ def in_pieces(text, sizes, finished=True, **options):
         deltas.append(parser.push(text[:size]))
         text = text[size:]
     return [*deltas, parser.finish(finished=finished)], parser
+
+
+def parse_reply(text, **options):
+    return Reply.join(in_pieces(text, [len(text)], **options)[0])
 
 
 @settings(deadline=None, max_examples=400)

@@ -235,17 +235,3 @@ class ReplyParser:
     def _take_delta(self) -> Reply:
         delta, self._delta = self._delta, Reply()
         return delta
-
-
-def parse_reply(
-    text: str,
-    *,
-    starts_in_reasoning: bool,
-    tools: Sequence[Mapping[str, Any]] | None = None,
-    finished: bool = True,
-    tag_tokens: TagTokens | None = None,
-) -> Reply:
-    parser = ReplyParser(
-        starts_in_reasoning=starts_in_reasoning, tools=tools, tag_tokens=tag_tokens
-    )
-    return Reply.join([parser.push(text), parser.finish(finished=finished)])
