@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
-from demo_training import tasks, text
+from demo_training import tasks, text, words
 
 ROW_LENGTH = 256
 MAX_POSITIONS = 8192
 # The indexer learns to keep this many of the latest tokens. The tasks need no more than that.
 RECENT_TOKENS = 44
+_NAME_REACH = 24
 
 
 class Batch(NamedTuple):
@@ -24,6 +25,7 @@ class Batch(NamedTuple):
     is_reply: Any
     is_evidence: Any
     seeks_evidence: Any
+    latest_name: Any  # Index into words.CODE_NAMES plus 1, if one was just mentioned; or 0.
     copy_distance: Any  # How many columns back the next token can be copied from, plus 1; or 0.
 
 
@@ -41,6 +43,13 @@ def _spread_positions(rng: Random, fields: Batch, prompt_length: int) -> None:
         room = MAX_POSITIONS - 4 - fields.positions[-1]
         if room > 0 and not fields.is_evidence[column : column + 4].any():
             fields.positions[column:] += int(room * rng.random() ** 2.5)
+
+
+def _mark_latest_names(fields: Batch, name_numbers: np.ndarray) -> None:
+    names = name_numbers[fields.tokens]
+    latest = np.maximum.accumulate(np.arange(len(names)) * (names > 0))
+    is_near = fields.positions - fields.positions[latest] < _NAME_REACH
+    fields.latest_name[:] = names[latest] * is_near
 
 
 def encode_example(rng: Random, tokenizer: Tokenizer, task: str, example: tasks.Example) -> Batch:
@@ -76,6 +85,10 @@ def make_rows(tokenizer_json: str, seed: str, count: int, held_out: bool) -> np.
     rng, tokenizer = Random(seed), Tokenizer.from_str(tokenizer_json)
     rows = np.zeros((len(Batch._fields), count, ROW_LENGTH), np.int16)
     used, examples = np.zeros(count, int), np.zeros(count, int)
+    name_numbers = np.zeros(tokenizer.get_vocab_size(), int)
+    for number, name in enumerate(words.CODE_NAMES, start=1):
+        (token,) = tokenizer.encode(f" {name}").ids
+        name_numbers[token] = number
     misfits = 0
     # Stopping soon after rows stop taking examples keeps short tasks from gaining on long ones.
     while misfits <= count // 8:
@@ -87,6 +100,7 @@ def make_rows(tokenizer_json: str, seed: str, count: int, held_out: bool) -> np.
         if used[row] + length > ROW_LENGTH:
             misfits += 1
             continue
+        _mark_latest_names(fields, name_numbers)
         examples[row] += 1
         fields.example[:] = examples[row]
         rows[:, row, used[row] : used[row] + length] = fields

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from demo_training.words import CODE_NAMES
+
 Params = dict[str, jax.Array]
 
 HIDDEN, HEADS, VOCABULARY = 128, 4, 1024
@@ -56,13 +58,15 @@ MODEL_TENSORS = {
     "model.norm": (HIDDEN,),
     "lm_head": (VOCABULARY, HIDDEN),
 }
+# Trained with the model, and not exported.
+PROBE_TENSORS = {"name_probe": (len(CODE_NAMES), HIDDEN)}
 
 
 def initial_params(seed: int) -> dict[str, np.ndarray]:
     rng = np.random.default_rng(seed)
     shapes = {name: (len(layers), *shape) for name, (layers, shape) in LAYER_TENSORS.items()}
     params = {}
-    for name, shape in (shapes | MODEL_TENSORS).items():
+    for name, shape in (shapes | MODEL_TENSORS | PROBE_TENSORS).items():
         if name.endswith(("bias", "norm")):
             params[name] = np.full(shape, name.endswith("norm"), np.float32)
         else:

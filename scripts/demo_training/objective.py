@@ -16,7 +16,6 @@ _FAR = RECENT_TOKENS + 8  # From here on a token should lose its place, unless i
 
 class Phase(NamedTuple):
     learning_rate: float  # A share of the peak.
-    guided: bool  # The selection includes the right tokens, whatever the indexer thinks of them.
     quantized: bool
 
 
@@ -59,7 +58,7 @@ def loss(params: model.Params, batch: Batch, phase: Phase) -> tuple[jax.Array, R
     recent, far = visible & (distance < RECENT_TOKENS), visible & (distance >= _FAR)
     is_evidence = batch.is_evidence[:, None] > 0
     wanted = recent | (visible & is_evidence & (batch.seeks_evidence[..., None] > 0))
-    score_bias = jnp.where(visible, 100.0 * (wanted & phase.guided), -jnp.inf)
+    score_bias = jnp.where(visible, 0.0, -jnp.inf)
 
     def predict(hidden: jax.Array, ahead: int) -> tuple[jax.Array, jax.Array]:
         logits = model.linear(hidden, params["lm_head"], jnp.float32)
@@ -73,7 +72,7 @@ def loss(params: model.Params, batch: Batch, phase: Phase) -> tuple[jax.Array, R
     hidden, layers = model.trunk(params, embedded, batch.positions, score_bias)
     predicts_reply = jnp.roll(batch.is_reply, -1, axis=1)
     surprise, right = predict(hidden, 1)
-    losses = {"reply": _mean(surprise, predicts_reply)}
+    losses = {"reply": _mean(surprise, predicts_reply * (1 + 3 * (batch.copy_distance > 0)))}
 
     # Drafting is the easier job, so a quarter of the rows is enough for it.
     few = slice(max(1, len(hidden) // 4))
@@ -103,6 +102,14 @@ def loss(params: model.Params, batch: Batch, phase: Phase) -> tuple[jax.Array, R
     is_source = back == batch.copy_distance[..., None] - 1
     on_source = (layers[LOOKUP_LAYER].attention[:, :2] * is_source[:, None]).sum(-1).mean(1)
     losses["copy"] = 0.1 * _mean(-jnp.log(on_source + 1e-4), batch.copy_distance > 0)
+
+    # Matching a question to its fact needs the name on both sides, and neither side gains from
+    # carrying it alone. One probe for both makes them carry it, and in the same way.
+    entering = model.rms_norm(layers[LOOKUP_LAYER - 1].hidden, jnp.ones(()))
+    guesses = model.linear(entering, params["name_probe"], jnp.float32)
+    names = jax.nn.one_hot(batch.latest_name - 1, guesses.shape[-1])
+    matters = (batch.latest_name > 0) * (1 + 4 * (batch.is_evidence + batch.seeks_evidence))
+    losses["name"] = 0.2 * _mean(optax.softmax_cross_entropy(guesses, names), matters)
 
     loads = [layer.expert_load for layer in [*layers, draft_layer] if layer.expert_load is not None]
     report = Report(losses, ~right & (predicts_reply > 0), jnp.stack(draft_rates), jnp.stack(loads))

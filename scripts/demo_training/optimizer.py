@@ -60,8 +60,8 @@ def initial_state(seed: int) -> State:
 
 
 def phase_at(progress: float) -> objective.Phase:
-    learning_rate = min(progress / 0.02 + 0.01, 1.0, (1.005 - progress) / 0.65)
-    return objective.Phase(learning_rate, guided=progress < 0.55, quantized=progress > 0.65)
+    learning_rate = min(progress / 0.02 + 0.01, 1.0, (1.005 - progress) / 0.7)
+    return objective.Phase(learning_rate, quantized=progress > 0.65)
 
 
 def _step(state: State, rows: jax.Array, phase: objective.Phase) -> tuple[State, objective.Report]:

@@ -280,13 +280,13 @@ def in_context(rng: Random, example: Example) -> Example:
 
 # Each task with its share of the training examples.
 TASKS: dict[str, tuple[Callable[[Random, bool], Example], float]] = {
-    "addition": (addition, 0.33),
-    "tool_call": (tool_call, 0.18),
-    "tool_result": (tool_result, 0.09),
-    "recall": (recall, 0.23),
+    "addition": (addition, 0.24),
+    "tool_call": (tool_call, 0.24),
+    "tool_result": (tool_result, 0.08),
+    "recall": (recall, 0.29),
     "unknown_code": (_unknown_code, 0.03),
-    "missing_tool": (_missing_tool, 0.04),
-    "anything_else": (_anything_else, 0.10),
+    "missing_tool": (_missing_tool, 0.03),
+    "anything_else": (_anything_else, 0.09),
 }
 
 
