@@ -13,12 +13,23 @@ namespace {
 
 constexpr int kThreads = kGatherChunkBytes / sizeof(uint4);
 
-// Thread d signals along link d and waits for the answer. Returns, to all threads, whether any gave
-// up.
+// A bit for each rank whose flag has not reached `round`.
+__device__ __forceinline__ uint32_t MissingRanks(const Peers& peers, uint32_t round) {
+  uint32_t missing = 0;
+#pragma unroll 1
+  for (int link = 1; link < peers.ranks; ++link) {
+    uint32_t sent;
+    Receive(sent, &peers.links[link].from->gather_rounds_sent[blockIdx.x]);
+    missing |= uint32_t(int32_t(sent - round) < 0) << (peers.rank ^ link);
+  }
+  return missing;
+}
+
+// Thread d signals along link d and waits for the answer. Returns, to all, whether any gave up.
 __device__ __forceinline__ bool MeetPeers(const Peers& peers, uint32_t round) {
   __syncthreads();
   const int link = threadIdx.x;
-  const auto missing_ranks = [&] { return 1u << (peers.rank ^ link); };
+  const auto missing_ranks = [&] { return MissingRanks(peers, round); };
   bool gave_up = false;
   if (link > 0 && link < peers.ranks) {
     asm volatile("fence.acq_rel.sys;" ::: "memory");

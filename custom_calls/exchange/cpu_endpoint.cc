@@ -139,7 +139,10 @@ void* CpuEndpoint::Buffer(int rank, uint32_t round) const {
 uint32_t CpuEndpoint::MissingRanks() const {
   uint32_t missing = 0;
   for (int rank = 0; rank < options().ranks; ++rank) {
-    if (int32_t(segments_[rank]->published.load() - round_) < 0) missing |= 1u << rank;
+    const Header& peer = *segments_[rank];
+    const bool arrived = int32_t(peer.published.load() - round_) >= 0 &&
+                         peer.kinds[round_ % 2].load() == own_->kinds[round_ % 2].load();
+    if (!arrived) missing |= 1u << rank;
   }
   return missing;
 }
@@ -150,9 +153,10 @@ void CpuEndpoint::Fail(Header* rank, uint32_t failure) {
   Ring(rank->doorbell);
 }
 
-bool CpuEndpoint::Exchange() {
+bool CpuEndpoint::Exchange(uint32_t kind) {
   if (Failure()) return false;
-  own_->published.store(++round_);
+  own_->kinds[++round_ % 2].store(kind);
+  own_->published.store(round_);
   // Only the last rank to arrive has anything to tell the others.
   if (!MissingRanks()) {
     for (Header* peer : segments_) {
@@ -167,12 +171,14 @@ bool CpuEndpoint::Exchange() {
     if (!missing) return true;
     if (Failure()) return false;
     const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - start;
-    const double left = options().timeout_seconds - waited.count();
+    const double factor = __builtin_popcount(missing) > 1 ? kTimeoutFactorForSeveral : 1;
+    const double left = factor * options().timeout_seconds - waited.count();
     if (left <= 0) {
       for (Header* peer : segments_) Fail(peer, missing | options().rank << kWaitingRankShift);
       return false;
     }
-    SleepWhileEqual(own_->doorbell, seen, left);
+    // Nobody rings while a rank is missing, so look again in time: fewer may be missing by then.
+    SleepWhileEqual(own_->doorbell, seen, std::min(left, options().timeout_seconds / 8));
   }
 }
 

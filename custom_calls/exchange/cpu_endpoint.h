@@ -33,13 +33,15 @@ class CpuEndpoint final : public Endpoint, public std::enable_shared_from_this<C
   // The rest is for jobs. One round: fill Outbox(), call Exchange(), read Received().
   size_t capacity() const { return capacity_; }
   void* Outbox() const { return Buffer(options().rank, round_ + 1); }
-  // Sleeps until every rank has published. False once the workspace has failed.
-  bool Exchange();
+  // Sleeps until every rank has published. False once the workspace has failed. `kind` tells calls
+  // apart: a rank that is in a call of another kind has skipped this one, and counts as missing.
+  bool Exchange(uint32_t kind);
   const void* Received(int rank) const { return Buffer(rank, round_); }
 
  private:
   struct Header {
     std::atomic<uint32_t> published;
+    std::atomic<uint32_t> kinds[2];
     std::atomic<uint32_t> failure;
     // What this rank sleeps on. Whoever changes anything that it waits for adds one.
     std::atomic<uint32_t> doorbell;

@@ -12,6 +12,9 @@
 namespace glm::exchange {
 namespace {
 
+// The kind of a round is its size, with this bit set for the fused call.
+constexpr uint32_t kReduceNormKind = 1u << 31;
+
 struct Bf16 {
   uint16_t bits;
 
@@ -70,7 +73,7 @@ void ReduceNorm(CpuEndpoint& endpoint, const ReduceNormOperands& in) {
   T* new_residual = static_cast<T*>(in.new_residual);
   // After a failure the outbox is left alone: a late peer may yet read it.
   if (!endpoint.Failure()) Finalize(in, static_cast<T*>(endpoint.Outbox()));
-  if (!endpoint.Exchange()) {
+  if (!endpoint.Exchange(kReduceNormKind | in.tokens * sizeof(T))) {
     const T poison(std::numeric_limits<float>::quiet_NaN());
     std::fill_n(normed, in.tokens * hidden, poison);
     std::fill_n(new_residual, in.tokens * hidden, poison);
@@ -102,7 +105,7 @@ void AllGather(CpuEndpoint& endpoint, const char* input, char* gathered, size_t 
   for (size_t offset = 0; offset < bytes; offset += endpoint.capacity()) {
     const size_t chunk = std::min(endpoint.capacity(), bytes - offset);
     if (!endpoint.Failure()) std::memcpy(endpoint.Outbox(), input + offset, chunk);
-    if (!endpoint.Exchange()) {
+    if (!endpoint.Exchange(chunk)) {
       std::memset(gathered, 0xff, ranks * bytes);
       return;
     }

@@ -49,7 +49,7 @@ const bool registered = [] {
 }  // namespace
 
 CudaEndpoint::CudaEndpoint(const EndpointOptions& options) : Endpoint(options) {
-  peers_.timeout_ns = uint64_t(options.timeout_seconds * 1e9);
+  peers_.timeout_ns = options.timeout_seconds * 1e9;
   peers_.slot_bytes = options.hidden * sizeof(float);
   peers_.rank = options.rank;
   peers_.ranks = options.ranks;

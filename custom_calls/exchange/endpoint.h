@@ -22,6 +22,10 @@ inline constexpr uint32_t kMissingRanksMask = 0xff;
 inline constexpr int kWaitingRankShift = 8;
 inline constexpr uint32_t kStopped = 1u << 16;
 
+// A rank that skipped a call waits for all its peers, while each of them waits for it alone. So one
+// that misses several ranks holds out this much longer, and the others get to name the culprit.
+inline constexpr float kTimeoutFactorForSeveral = 1.5f;
+
 struct EndpointOptions {
   // The CUDA ordinal, or on CPU the position in the mesh.
   int device = 0;

@@ -42,7 +42,7 @@ struct Peers {
   // Link d leads to `rank ^ d`, so the code is the same on every rank. Link 0 is unused.
   Link links[kMaxRanks];
   int ranks;
-  uint64_t timeout_ns;
+  float timeout_ns;
   // In host memory, where the host reads it without a CUDA call.
   uint32_t* reported_failure;
 };

@@ -40,7 +40,7 @@ int CeilDiv(int a, int b) { return (a + b - 1) / b; }
 
 LaunchShape ReduceNormShape(const ReduceNormOperands& operands, int sm_budget) {
   // One SM's port to L2 limits a row, so spare SMs share it, down to this many warps each.
-  constexpr int kLeastBlockWarps = 6;
+  constexpr int kLeastBlockWarps = 3;
   const int row_bytes = operands.hidden * (operands.is_float32 ? 4 : 2);
   const int warps = CeilDiv(row_bytes, 32 * sizeof(uint4));
   const int useful =

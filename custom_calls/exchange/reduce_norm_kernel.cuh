@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(kMaxBlockThreads, 1)
     delay();
 
     // Done while the partials travel.
-    const uint4 residual = LoadNow(in.residual, place.Offset());
+    const uint4 residual = LoadOnce(in.residual, place.Offset());
     const Weights<T, kCount> norm_weights(in.norm_weight, place.column / sizeof(T),
                                           in.norm_weight_is_float32);
     squares.Prepare();

@@ -54,8 +54,10 @@ class BoundedWait {
     if (!failure) {
       const uint64_t now = Nanoseconds();
       if (start_ == 0) start_ = now;
-      if (int64_t(now - start_) < int64_t(peers.timeout_ns)) return false;
-      failure = missing_ranks() | peers.rank << kWaitingRankShift;
+      const uint32_t missing = missing_ranks();
+      const float factor = __popc(missing) > 1 ? kTimeoutFactorForSeveral : 1.0f;
+      if (!missing || float(int64_t(now - start_)) < factor * peers.timeout_ns) return false;
+      failure = missing | peers.rank << kWaitingRankShift;
     }
     if (atomicCAS(&peers.control->failure, 0, failure) == 0) {
       Send(peers.reported_failure, failure);

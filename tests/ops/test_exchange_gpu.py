@@ -32,6 +32,7 @@ ORDER = [
 LATENESS = [
     scenarios.a_rank_that_starts_late_is_waited_for,
     scenarios.a_skipped_call_is_reported_by_name_and_poisons_all_later_ones,
+    scenarios.a_rank_that_skips_a_call_and_runs_ahead_gets_the_blame,
 ]
 
 

@@ -28,6 +28,7 @@ from tests.support.rank_processes import assert_killing_rank_2_ends_the_rest, as
         scenarios.two_workspaces_keep_devices_and_each_other_apart,
         scenarios.a_rank_that_starts_late_is_waited_for,
         scenarios.a_skipped_call_is_reported_by_name_and_poisons_all_later_ones,
+        scenarios.a_rank_that_skips_a_call_and_runs_ahead_gets_the_blame,
     ],
 )
 def test_four_ranks(scenario):

@@ -318,6 +318,26 @@ def a_skipped_call_is_reported_by_name_and_poisons_all_later_ones(mesh):
                 workspace.check()
 
 
+def a_rank_that_skips_a_call_and_runs_ahead_gets_the_blame(mesh):
+    """It waits in the all-gather for all the others, while they wait for it."""
+    skipper = mesh.size - 1
+    ranks = place(mesh, np.arange(mesh.size, dtype=np.int32))
+    x = place(mesh, np.ones((mesh.size, 4, 256), np.float32))
+    with Workspace(mesh, "tp", 256, timeout=2) as workspace:
+
+        def step(x, rank):
+            def call():
+                return fused_allreduce_rms_norm(x, x, jnp.ones(256), workspace=workspace)[0]
+
+            return all_gather(jax.lax.cond(rank == skipper, lambda: x, call), workspace=workspace)
+
+        compiled = per_rank(mesh, step).lower(x, ranks).compile()
+        jax.block_until_ready(per_rank(mesh, lambda x: jax.lax.psum(x, "tp"))(x))
+        assert np.isnan(local(compiled(x, ranks))).all()
+        with pytest.raises(RankError, match=rf"^rank {skipper} did not answer"):
+            workspace.check()
+
+
 def rank_2_is_killed(mesh):
     """Never returns."""
     workspace = Workspace(mesh, "tp", 256, timeout=2)
