@@ -22,7 +22,6 @@ void Check(cudaError_t status, const char* what) {
   throw std::runtime_error(std::string(what) + ": " + cudaGetErrorString(status));
 }
 
-// Every function here sets the current device, so call them on threads of their own.
 void PinHostMemory(int device, uintptr_t address, size_t bytes) {
   Check(cudaSetDevice(device), "cudaSetDevice");
   Check(cudaHostRegister(reinterpret_cast<void*>(address), bytes, cudaHostRegisterPortable),

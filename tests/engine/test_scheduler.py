@@ -66,7 +66,7 @@ class Rig:
             self.step()
         stats, host = self.scheduler.stats(), self.scheduler.cache.host
         assert (stats.num_running, stats.num_waiting, stats.pages_used) == (0, 0, 0)
-        assert host.num_available == host.size
+        assert not any(map(host.holders, range(host.size)))
         return stats
 
     def run(self, prompt, max_tokens=1, **params):
@@ -174,6 +174,12 @@ def test_an_mtp_row_made_for_another_following_token_is_not_reused(drafts, cache
     assert rig.run(text(128) + [2, 2]).num_cached_tokens == cached
 
 
+def test_a_page_is_not_cached_before_its_last_token_has_run():
+    rig = Rig(drafts=0)
+    first = rig.run(text(60), 4)
+    assert rig.run(text(60) + rig.tokens(first) + [1]).num_cached_tokens == 0
+
+
 def test_tokens_after_a_stop_are_not_cached():
     rig = Rig(accept=lambda position: 3)
     prompt = text(61)
@@ -191,6 +197,14 @@ def test_evicted_pages_come_back_from_the_host():
     assert rig.run(text(450)).num_cached_tokens == 448
     stats = rig.scheduler.stats()
     assert (stats.prefix_cache_hits, stats.host_cache_hits) == (64, 384)
+
+
+def test_what_a_reload_evicts_does_not_overwrite_its_pages_on_a_full_host():
+    rig = Rig(pages=8, host_pages=7)
+    rig.run(text(450))
+    rig.run(text(500, 1))
+    request = rig.run(text(450), 5)
+    assert (request.num_cached_tokens, rig.tokens(request)) == (448, solo(text(450), 5))
 
 
 @pytest.mark.parametrize("steps", range(1, 6))

@@ -138,6 +138,7 @@ class _StageMover:
         self._open_stores: collections.deque[Future[None]] = collections.deque()
         self._stopped: BaseException | None = None
 
+        # Pinning takes a while, so it runs beside the compiler.
         connected = self._threads[_STORES].submit(self._connect)
         self._gather, self._scatter = _compile(stage, batch_pages)
         self._streams = connected.result()
@@ -164,10 +165,9 @@ class _StageMover:
 
     def close(self) -> None:
         self._stopped = EngineError("the engine is closed")
-        self._threads[_LOADS].shutdown()
-        del self._finished
-        self._threads[_STORES].submit(self._memory.close)
-        self._threads[_STORES].shutdown()
+        for thread in self._threads:
+            thread.shutdown()
+        self._memory.close()
 
     def _connect(self) -> list[dict[jax.Device, Any]]:
         devices = list(self._places)
@@ -266,7 +266,7 @@ def _scatter(caches: Any, pages: jax.Array, staged: list[jax.Array]) -> tuple[An
             target = leaves[index].at[pages]
             leaves[index] = target.set(array[:, column], mode="drop", unique_indices=True)
     # The next step takes the caches, so a thread needs something else to wait on.
-    return tree.unflatten(leaves), pages[0]
+    return jax.tree.unflatten(tree, leaves), pages[0]
 
 
 def _compile(stage: Stage, batch_pages: int) -> tuple[jax.stages.Compiled, jax.stages.Compiled]:
