@@ -16,7 +16,7 @@ from op_races import harness
 
 from glm_jax._src.bench.report import format_table, write_report
 
-OPS = ("experts", "projections")
+OPS = ("attention", "top_k", "experts", "projections")
 
 
 def main() -> None:

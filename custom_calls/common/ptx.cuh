@@ -206,6 +206,27 @@ __device__ __forceinline__ void ClusterSync() {
   asm volatile("barrier.cluster.arrive.release;\nbarrier.cluster.wait.acquire;" ::: "memory");
 }
 
+// A cluster barrier in two halves, which publishes InitBarrier() and orders nothing else.
+__device__ __forceinline__ void AnnounceStart() {
+  asm volatile("fence.mbarrier_init.release.cluster;\nbarrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+__device__ __forceinline__ void WaitForClusterStart() {
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+}
+
+// Writes to `to` in block `rank` of the cluster, and counts 8 bytes on that block's `barrier`.
+__device__ __forceinline__ void SendPair(float2* to, float2 value, uint64_t* barrier,
+                                         unsigned rank) {
+  asm volatile(
+      "{ .reg .b32 to, barrier; mapa.shared::cluster.u32 to, %0, %4; "
+      "mapa.shared::cluster.u32 barrier, %3, %4; "
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [to], {%1, %2}, "
+      "[barrier]; }" ::"r"(SharedAddress(to)),
+      "f"(value.x), "f"(value.y), "r"(SharedAddress(barrier)), "r"(rank)
+      : "memory");
+}
+
 // The same place in the dynamic shared memory of another block of the cluster.
 template <typename T>
 __device__ __forceinline__ T* InClusterBlock(T* shared, unsigned rank) {
@@ -214,14 +235,19 @@ __device__ __forceinline__ T* InClusterBlock(T* shared, unsigned rank) {
   return mapped;
 }
 
-// An atomic add at the same place in the dynamic shared memory of a block of the cluster.
-__device__ __forceinline__ void AddInClusterBlock(unsigned* shared, unsigned rank, unsigned value) {
-  uint32_t mapped;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;"
-      : "=r"(mapped)
-      : "r"(SharedAddress(shared)), "r"(rank));
-  asm volatile("red.relaxed.cluster.shared::cluster.add.u32 [%0], %1;" ::"r"(mapped), "r"(value)
-               : "memory");
+// The two halves of a cluster barrier that publishes only the block's own shared memory, for the
+// others to read. Unlike ClusterSync it does not wait for global memory.
+__device__ __forceinline__ void ClusterArrive() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+#else
+  asm volatile("barrier.cluster.arrive.release;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void ClusterWait() {
+  asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
 }
 
 }  // namespace glm

@@ -10,27 +10,35 @@
 namespace glm {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kRows = 64;
-// Columns in a stage. A warp takes 32 of them, for 32 rows.
-constexpr int kStep = 128;
-constexpr int kWarpsAlongK = 4;
-constexpr int kRowBytes = kStep * 2;
-constexpr int kSumStride = kRows + 4;
+constexpr int kThreads = 256, kWarps = kThreads / 32;
 constexpr int kMaxCluster = 8;
+
+// A stage holds 16 KB of weights, of which each warp takes two pieces of 16 rows x 32 columns.
+template <int kRowCount, int kTokenTileCount>
+struct Geometry {
+  static constexpr int kRows = kRowCount, kStep = 8192 / kRows, kRowBytes = 2 * kStep;
+  static constexpr int kTokenTiles = kTokenTileCount, kTokens = 8 * kTokenTiles;
+  static constexpr int kStageBytes = (kRows + kTokens) * kRowBytes;
+  static constexpr int kWarpTiles = kRows == 16 ? 1 : 2, kWarpSlices = 2 / kWarpTiles;
+  static constexpr int kWarpsAlongN = kRows / 16 / kWarpTiles, kWarpsAlongK = kWarps / kWarpsAlongN;
+  static constexpr int kSumStride = kRows + 4;
+
+  // Odd rows swap neighbouring runs of 64 bytes, so that a fragment load meets no bank twice.
+  static __device__ int Offset(int row, int piece) {
+    return row * kRowBytes + (piece ^ (row & 1) << 2) * 16;
+  }
+};
 
 struct Plan {
   int splits, stages;
   // Steps beyond the first stages that are pulled into L2 at the start.
   int prefetch_steps;
-  // The inbox for the cluster's partial sums follows the stages.
+  // A barrier and the inbox for the cluster's partial sums follow the stages.
   int inbox_offset;
+  // Pairs of neighbouring results that each block of the cluster adds up.
+  int share;
+  int run;
 };
-
-// Odd rows swap their 64-byte halves, so that a fragment load meets no bank twice.
-__device__ __forceinline__ int PieceOffset(int row, int piece) {
-  return row * kRowBytes + (piece ^ (row & 1) << 2) * 16;
-}
 
 __device__ __forceinline__ void WaitForOldestStage(int stages) {
   switch (stages) {
@@ -63,65 +71,109 @@ __device__ __forceinline__ void StorePair(const LinearArgs& args, int token, int
   }
 }
 
-// Adds up `sums` [kWarpsAlongK, padded_tokens, kSumStride] over the warps, then over the cluster.
+// Adds up `sums` [kWarpsAlongK, kTokens, kSumStride] over the warps, then over the cluster.
+template <typename G>
 __device__ __forceinline__ void ReduceAndStore(const LinearArgs& args, const Plan& plan,
-                                               const float* sums, int padded_tokens) {
-  const int split = blockIdx.x, first_row = blockIdx.y * kRows;
-  const int pairs = args.tokens * kRows / 2, share = CeilDiv(pairs, plan.splits);
-  float2* inbox = reinterpret_cast<float2*>(SharedMemory() + plan.inbox_offset);
-  for (int pair = threadIdx.x; pair < pairs; pair += kThreads) {
-    const int token = pair / 32, row = pair % 32 * 2;
+                                               const float* sums, uint64_t* arrived, int owned) {
+  constexpr int kPairs = G::kRows / 2;
+  const int split = blockIdx.x, first_row = blockIdx.y * G::kRows;
+  float2* inbox = reinterpret_cast<float2*>(arrived + 1);
+  if (plan.splits > 1) WaitForClusterStart();
+  for (int pair = threadIdx.x; pair < args.tokens * kPairs; pair += kThreads) {
+    const int token = pair / kPairs, row = pair % kPairs * 2;
     float2 sum = {0, 0};
 #pragma unroll
-    for (int part = 0; part < kWarpsAlongK; ++part) {
+    for (int part = 0; part < G::kWarpsAlongK; ++part) {
       const float2 term = *reinterpret_cast<const float2*>(
-          sums + (part * padded_tokens + token) * kSumStride + row);
+          sums + (part * G::kTokens + token) * G::kSumStride + row);
       sum.x += term.x, sum.y += term.y;
     }
     if (plan.splits == 1) {
       StorePair(args, token, first_row + row, sum);
     } else {
-      InClusterBlock(inbox, pair / share)[split * share + pair % share] = sum;
+      SendPair(inbox + split * plan.share + pair % plan.share, sum, arrived, pair / plan.share);
     }
   }
   if (plan.splits == 1) return;
-  ClusterSync();
-  for (int i = threadIdx.x; i < share && split * share + i < pairs; i += kThreads) {
+  WaitForPhase(arrived, 0);
+  for (int i = threadIdx.x; i < owned; i += kThreads) {
     float2 sum = {0, 0};
-    for (int source = 0; source < plan.splits; ++source) {
-      const float2 term = inbox[source * share + i];
+#pragma unroll
+    for (int source = 0; source < kMaxCluster; ++source) {
+      if (source >= plan.splits) continue;
+      const float2 term = inbox[source * plan.share + i];
       sum.x += term.x, sum.y += term.y;
     }
-    const int pair = split * share + i;
-    StorePair(args, pair / 32, first_row + pair % 32 * 2, sum);
+    const int pair = split * plan.share + i;
+    StorePair(args, pair / kPairs, first_row + pair % kPairs * 2, sum);
   }
 }
 
-// The weights are the MMA's 16-row operand, and tiles of 8 tokens the other.
-template <int kTokenTiles>
+// The weights are the MMA's 16-row operand, and tiles of 8 tokens the other. A lane takes 8
+// neighbouring columns of both; the sum does not mind their order.
+template <typename G>
+__device__ __forceinline__ void MultiplyStage(const char* stage, int warp_row, int part,
+                                              float (&sums)[G::kWarpTiles][G::kTokenTiles][4]) {
+  const int group = threadIdx.x % 32 / 4, quad = threadIdx.x % 4;
+#pragma unroll
+  for (int slice = 0; slice < G::kWarpSlices; ++slice) {
+    const char* mine = stage + G::Offset(group, (part * G::kWarpSlices + slice) * 4 + quad);
+    auto load = [&](int row) { return *reinterpret_cast<const uint4*>(mine + row * G::kRowBytes); };
+    uint32_t a[G::kWarpTiles][2][4];
+#pragma unroll
+    for (int i = 0; i < 2 * G::kWarpTiles; ++i) {
+      const uint4 w = load(warp_row + i * 8);
+      a[i / 2][0][i % 2] = w.x, a[i / 2][0][2 + i % 2] = w.y;
+      a[i / 2][1][i % 2] = w.z, a[i / 2][1][2 + i % 2] = w.w;
+    }
+#pragma unroll
+    for (int j = 0; j < G::kTokenTiles; ++j) {
+      const uint4 x = load(G::kRows + j * 8);
+#pragma unroll
+      for (int tile = 0; tile < G::kWarpTiles; ++tile) {
+        MmaBf16(sums[tile][j], a[tile][0], x.x, x.y);
+        MmaBf16(sums[tile][j], a[tile][1], x.z, x.w);
+      }
+    }
+  }
+}
+
+template <typename G>
 __global__ __launch_bounds__(kThreads) void LinearKernel(const LinearArgs args, const Plan plan) {
-  constexpr int kTokens = 8 * kTokenTiles, kStageBytes = (kRows + kTokens) * kRowBytes;
+  constexpr int kPieces = G::kRowBytes / 16, kRowsAPass = kThreads / kPieces;
   char* const shared = SharedMemory();
-  const int warp = threadIdx.x / 32, group = threadIdx.x % 32 / 4, quad = threadIdx.x % 4;
-  const int all_steps = CeilDiv(args.k, kStep), first_row = blockIdx.y * kRows;
+  const int all_steps = CeilDiv(args.k, G::kStep), first_row = blockIdx.y * G::kRows;
   const int first_step = blockIdx.x * all_steps / plan.splits;
   const int steps = (blockIdx.x + 1) * all_steps / plan.splits - first_step;
-  const int copy_row = threadIdx.x / 16, copy_piece = threadIdx.x % 16;
+  const int copy_row = threadIdx.x / kPieces, copy_piece = threadIdx.x % kPieces;
+  char* const copy_target = shared + G::Offset(copy_row, copy_piece);
 
   auto copy_weights = [&](int step, int stage) {
-    const int column = (first_step + step) * kStep + copy_piece * 8;
+    const int column = (first_step + step) * G::kStep + copy_piece * 8;
 #pragma unroll
-    for (int row = copy_row; row < kRows; row += 16) {
-      const bool inside = first_row + row < args.n && column < args.k;
-      CopyAsync16(shared + stage * kStageBytes + PieceOffset(row, copy_piece),
-                  args.w + (inside ? size_t(first_row + row) * args.k + column : 0), inside);
+    for (int row = 0; row < G::kRows; row += kRowsAPass) {
+      const bool inside = first_row + copy_row + row < args.n && column < args.k;
+      CopyAsync16(copy_target + stage * G::kStageBytes + row * G::kRowBytes,
+                  args.w + (inside ? size_t(first_row + copy_row + row) * args.k + column : 0),
+                  inside);
     }
   };
   auto copy_tokens = [&](int step, int stage) {
-    const int column = (first_step + step) * kStep + copy_piece * 8;
-    for (int token = copy_row; token < args.tokens; token += 16) {
-      CopyAsync16(shared + stage * kStageBytes + PieceOffset(kRows + token, copy_piece),
-                  args.x + (column < args.k ? token * args.x_stride + column : 0), column < args.k);
+    const int column = (first_step + step) * G::kStep + copy_piece * 8;
+#pragma unroll
+    for (int token = 0; token < G::kTokens; token += kRowsAPass) {
+      if (copy_row + token >= args.tokens) continue;
+      CopyAsync16(copy_target + stage * G::kStageBytes + (G::kRows + token) * G::kRowBytes,
+                  args.x + (column < args.k ? (copy_row + token) * args.x_stride + column : 0),
+                  column < args.k);
+    }
+  };
+  auto prefetch = [&](int first, int count) {
+    const int row = threadIdx.x / (kThreads / G::kRows);
+    const int from = (first_step + first) * G::kStep;
+    const int to = min((first_step + min(steps, first + count)) * G::kStep, args.k);
+    if (threadIdx.x % (kThreads / G::kRows) == 0 && first_row + row < args.n && from < to) {
+      PrefetchL2Bulk(args.w + size_t(first_row + row) * args.k + from, (to - from) * 2);
     }
   };
 
@@ -133,15 +185,17 @@ __global__ __launch_bounds__(kThreads) void LinearKernel(const LinearArgs args, 
     if (step < steps) copy_tokens(step, step);
     CommitCopies();
   }
-  if (threadIdx.x % 4 == 0 && first_row + threadIdx.x / 4 < args.n) {
-    const int from = (first_step + lead) * kStep;
-    const int to = min((first_step + min(steps, lead + plan.prefetch_steps)) * kStep, args.k);
-    if (from < to) {
-      PrefetchL2Bulk(args.w + size_t(first_row + threadIdx.x / 4) * args.k + from, (to - from) * 2);
+  prefetch(lead, plan.prefetch_steps);
+  uint64_t* const arrived = reinterpret_cast<uint64_t*>(shared + plan.inbox_offset);
+  const int owned =
+      max(0, min(plan.share, args.tokens * G::kRows / 2 - int(blockIdx.x) * plan.share));
+  if (plan.splits > 1) {
+    if (threadIdx.x == 0) {
+      InitBarrier(arrived, 1);
+      ArriveExpecting(arrived, owned * plan.splits * sizeof(float2));
     }
+    AnnounceStart();
   }
-  // A block may be written to only once it has started.
-  if (plan.splits > 1) ClusterSync();
   if (args.overlap) {
     WaitForPreviousKernel();
     for (int step = 0; step < lead; ++step) {
@@ -150,10 +204,12 @@ __global__ __launch_bounds__(kThreads) void LinearKernel(const LinearArgs args, 
     }
   }
 
-  float sums[2][kTokenTiles][4] = {};
-  const int part = warp / 2, warp_row = warp % 2 * 32;
-  const int fragment = PieceOffset(group, part * 4 + quad);
+  float sums[G::kWarpTiles][G::kTokenTiles][4] = {};
+  const int warp = threadIdx.x / 32;
+  const int part = warp / G::kWarpsAlongN, warp_row = warp % G::kWarpsAlongN * 32;
   for (int step = 0, stage = 0, free_stage = lead; step < steps; ++step) {
+    if (plan.run && (step & (plan.run - 1)) == 0)
+      prefetch(step + lead + plan.prefetch_steps, plan.run);
     WaitForOldestStage(plan.stages);
     __syncthreads();
     if (step + lead < steps) {
@@ -164,31 +220,7 @@ __global__ __launch_bounds__(kThreads) void LinearKernel(const LinearArgs args, 
     if (step == max(steps - plan.stages, 0) && warp == 0) {
       PrefetchByGrid(args.prefetch, args.prefetch_bytes);
     }
-
-    // A lane takes 8 neighbouring columns of both operands; the sum does not mind their order.
-    auto load = [&](int row) {
-      return *reinterpret_cast<const uint4*>(shared + stage * kStageBytes + row * kRowBytes +
-                                             fragment);
-    };
-    uint32_t a[2][2][4];
-#pragma unroll
-    for (int tile = 0; tile < 2; ++tile) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const uint4 w = load(warp_row + tile * 16 + half * 8);
-        a[tile][0][half] = w.x, a[tile][0][2 + half] = w.y;
-        a[tile][1][half] = w.z, a[tile][1][2 + half] = w.w;
-      }
-    }
-#pragma unroll
-    for (int j = 0; j < kTokenTiles; ++j) {
-      const uint4 x = load(kRows + j * 8);
-#pragma unroll
-      for (int tile = 0; tile < 2; ++tile) {
-        MmaBf16(sums[tile][j], a[tile][0], x.x, x.y);
-        MmaBf16(sums[tile][j], a[tile][1], x.z, x.w);
-      }
-    }
+    MultiplyStage<G>(shared + stage * G::kStageBytes, warp_row, part, sums);
     free_stage = stage;
     stage = stage == lead ? 0 : stage + 1;
   }
@@ -196,22 +228,23 @@ __global__ __launch_bounds__(kThreads) void LinearKernel(const LinearArgs args, 
   __syncthreads();
   float* const block_sums = SharedMemory<float>();
 #pragma unroll
-  for (int j = 0; j < kTokenTiles; ++j) {
+  for (int j = 0; j < G::kTokenTiles; ++j) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int token = j * 8 + quad * 2 + i % 2, row = warp_row + i / 2 * 8 + group;
-      block_sums[(part * kTokens + token) * kSumStride + row] = sums[i / 4][j][i % 4];
+    for (int i = 0; i < 4 * G::kWarpTiles; ++i) {
+      const int token = j * 8 + threadIdx.x % 4 * 2 + i % 2;
+      const int row = warp_row + i / 2 * 8 + threadIdx.x % 32 / 4;
+      block_sums[(part * G::kTokens + token) * G::kSumStride + row] = sums[i / 4][j][i % 4];
     }
   }
   __syncthreads();
-  ReduceAndStore(args, plan, block_sums, kTokens);
+  ReduceAndStore<G>(args, plan, block_sums, arrived, owned);
 }
 
-template <int kTokenTiles>
+template <int kRows, int kTokenTiles>
 cudaError_t LaunchFor(const LinearArgs& args, cudaStream_t stream) {
-  constexpr int kTokens = 8 * kTokenTiles, kStageBytes = (kRows + kTokens) * kRowBytes;
-  const int groups = CeilDiv(args.n, kRows), steps = CeilDiv(args.k, kStep);
-  const int resident = SmCount() * (kTokens <= 32 ? 2 : 1);
+  using G = Geometry<kRows, kTokenTiles>;
+  const int groups = CeilDiv(args.n, kRows), steps = CeilDiv(args.k, G::kStep);
+  const int resident = SmCount() * (G::kTokens <= 32 ? 2 : 1);
 
   Plan plan;
   plan.splits =
@@ -219,14 +252,17 @@ cudaError_t LaunchFor(const LinearArgs& args, cudaStream_t stream) {
   plan.splits = Tune("LIN_SPLITS", plan.splits);
   plan.stages = std::min(Tune("LIN_STAGES", 4), CeilDiv(steps, plan.splits) + 1);
   plan.prefetch_steps = Tune("LIN_AHEAD", args.overlap ? 2 : 0);
-  plan.inbox_offset = std::max(plan.stages * kStageBytes, kWarpsAlongK * kTokens * kSumStride * 4);
-  const int inbox_bytes = plan.splits > 1 ? (args.tokens * kRows / 2 + kMaxCluster) * 8 : 0;
+  plan.run = Tune("LIN_RUN", 0);
+  plan.share = CeilDiv(args.tokens * kRows / 2, plan.splits);
+  plan.inbox_offset =
+      std::max(plan.stages * G::kStageBytes, G::kWarpsAlongK * G::kTokens * G::kSumStride * 4);
+  const int inbox_bytes = plan.splits > 1 ? (1 + plan.share * plan.splits) * sizeof(float2) : 0;
 
   LaunchShape shape{dim3(plan.splits, groups), kThreads, size_t(plan.inbox_offset + inbox_bytes)};
   shape.overlap = args.overlap;
   shape.cluster = plan.splits;
   shape.leave_shared = Tune("LIN_CARVE", 1);
-  return Launch(LinearKernel<kTokenTiles>, shape, stream, args, plan);
+  return Launch(LinearKernel<G>, shape, stream, args, plan);
 }
 
 }  // namespace
@@ -241,11 +277,16 @@ cudaError_t LaunchLinear(const LinearArgs& given, cudaStream_t stream) {
   if (args.out_stride == 0) {
     args.out_stride = args.output == LinearOutput::kSwiGlu ? args.n / 2 : args.n;
   }
-  if (args.tokens <= 8) return LaunchFor<1>(args, stream);
-  if (args.tokens <= 16) return LaunchFor<2>(args, stream);
-  if (args.tokens <= 32) return LaunchFor<4>(args, stream);
-  if (args.tokens <= 64) return LaunchFor<8>(args, stream);
-  return LaunchFor<16>(args, stream);
+  const int rows = Tune("LIN_ROWS", 64);
+  if (rows == 16 && args.tokens <= 8) return LaunchFor<16, 1>(args, stream);
+  if (rows == 32 && args.tokens <= 8) return LaunchFor<32, 1>(args, stream);
+  if (rows == 32 && args.tokens <= 16) return LaunchFor<32, 2>(args, stream);
+  if (rows == 32 && args.tokens <= 32) return LaunchFor<32, 4>(args, stream);
+  if (args.tokens <= 8) return LaunchFor<64, 1>(args, stream);
+  if (args.tokens <= 16) return LaunchFor<64, 2>(args, stream);
+  if (args.tokens <= 32) return LaunchFor<64, 4>(args, stream);
+  if (args.tokens <= 64) return LaunchFor<64, 8>(args, stream);
+  return LaunchFor<64, 16>(args, stream);
 }
 
 }  // namespace glm

@@ -20,13 +20,14 @@ namespace {
 // of a gate-and-up item follow one another along K. Those of a down item are 4 x 64 rows.
 constexpr int kParts = 4, kConsumerWarps = 4 * kParts, kThreads = 32 * (kConsumerWarps + 1);
 constexpr int kStages = 4;
-constexpr int kPartBytes = 4 * Nvfp4::kBlockBytes;
+constexpr int kMaxPartBytes = 4 * Nvfp4::kBlockBytes;
 constexpr int kColumnBlockBytes = kBlock * sizeof(__nv_bfloat16);
 
 // A wider format has fewer columns in a stage, which leaves room for more tokens.
 template <typename F>
 struct Geometry {
-  static constexpr int kPartBlocks = kPartBytes / F::kBlockBytes;
+  static constexpr int kPartBlocks = kMaxPartBytes / F::kBlockBytes;
+  static constexpr int kPartBytes = kPartBlocks * F::kBlockBytes;
   static constexpr int kTokenTiles = 4 / kPartBlocks;
   static constexpr int kTileRows = 8 * kTokenTiles;
   // The padding spreads the tokens over the banks.
@@ -34,17 +35,17 @@ struct Geometry {
 };
 
 struct alignas(128) Stage {
-  char weights[kParts][kPartBytes];
+  char weights[kParts * kMaxPartBytes];
   char tokens[Geometry<Bf16>::kTileRows * Geometry<Bf16>::kTokenStride];
 };
 
 // What the consumers need to know of an item. No steps means no more items.
 struct alignas(16) Item {
   __nv_bfloat16* out;
-  int* finished;
   float scales[2];
-  int out_stride, k_blocks;
-  int16_t steps, rows, parts;
+  int out_stride;
+  int16_t tile, k_blocks, steps, rows;
+  int8_t parts;
   bool is_shared, is_down;
 };
 
@@ -73,45 +74,29 @@ struct Ring {
   }
 };
 
+// One warp has 2 us for a down item, so this code is kept short: each kind of item has its own
+// copy, and nothing divides.
 template <typename F>
 class Producer {
  public:
   __device__ Producer(const DecodeArgs& args, Shared& shared) : args_(args), shared_(shared) {}
 
-  // Only lane 0's value counts. It is not read until needed, which hides the round trip.
+  // Only lane 0's value counts. It is not read until needed, which hides the round trip; the
+  // compiler would read an atomicAdd at once, to share it among lanes.
   __device__ void ClaimNext() {
-    if (lane_ == 0) claimed_ = atomicAdd(args_.problem.scratch, 1);
+    if (lane_ == 0)
+      claimed_ = atomicInc(reinterpret_cast<unsigned*>(args_.problem.scratch), 1u << 30);
   }
 
   __device__ void Run() {
-    const Sizes& sizes = args_.problem.sizes;
     constexpr int kSharedRows = Geometry<Bf16>::kTileRows;
-    shared_tiles_ = args_.ids ? 0 : CeilDiv(sizes.tokens, kSharedRows);
-    const int shared_groups = 2 * args_.shared.width / kBlock;
-    const int routed_groups = 2 * args_.problem.routed.width / kBlock;
-    const int down_groups = CeilDiv(sizes.hidden, kParts * kBlock);
-    const int shared_end = shared_tiles_ * shared_groups;
-    const int gate_up_end = shared_end + shared_.plan.tile_count * routed_groups;
-    const int end = gate_up_end + (shared_tiles_ + shared_.plan.tile_count) * down_groups;
-
-    for (int index; (index = __shfl_sync(~0u, claimed_, 0)) < end;) {
-      const bool is_down = index >= gate_up_end;
-      int tile = 0, groups = shared_groups;
-      if (is_down) {
-        index -= gate_up_end, groups = down_groups;
-      } else if (index >= shared_end) {
-        index -= shared_end, groups = routed_groups, tile = shared_tiles_;
-      }
-      tile += index / groups;
-      if (tile < shared_tiles_) {
-        const int first = tile * kSharedRows;
-        const Tile rows = {uint16_t(first), 0, uint8_t(min(sizes.tokens - first, kSharedRows))};
-        Stream<Bf16>(args_.shared, rows, tile, index % groups, is_down);
-      } else {
-        Stream<F>(args_.problem.routed, shared_.plan.tiles[tile - shared_tiles_], tile,
-                  index % groups, is_down);
-      }
-    }
+    const int tokens = args_.problem.sizes.tokens, tiles = shared_.plan.tile_count;
+    shared_tiles_ = args_.ids ? 0 : CeilDiv(tokens, kSharedRows);
+    index_ = __shfl_sync(~0u, claimed_, 0);
+    RunPhase<Bf16, true, false>(shared_tiles_, args_.shared_groups);
+    RunPhase<F, false, false>(tiles, args_.routed_groups);
+    RunPhase<Bf16, true, true>(shared_tiles_, args_.down_groups);
+    RunPhase<F, false, true>(tiles, args_.down_groups);
     WaitForPhase(&shared_.empty[ring_.stage], ring_.parity ^ 1);
     if (lane_ == 0) {
       shared_.items[ring_.stage].steps = 0;
@@ -120,64 +105,78 @@ class Producer {
   }
 
  private:
-  template <typename Weights>
-  __device__ void Stream(const ExpertSet& set, Tile tile, int tile_index, int group, bool is_down) {
+  // Streams claimed items until one lies beyond this phase.
+  template <typename Weights, bool kShared, bool kDown>
+  __device__ void RunPhase(int tiles, const Divisor& groups) {
+    const int items = tiles * groups.value;
+    for (; index_ < items; index_ = __shfl_sync(~0u, claimed_, 0) - phase_start_) {
+      const int tile = groups.Divide(index_), group = index_ - tile * groups.value;
+      if constexpr (kShared) {
+        constexpr int kRows = Geometry<Bf16>::kTileRows;
+        const int rows = min(args_.problem.sizes.tokens - tile * kRows, kRows);
+        Stream<Weights, true, kDown>({uint16_t(tile * kRows), 0, uint8_t(rows)}, tile, group);
+      } else {
+        Stream<Weights, false, kDown>(shared_.plan.tiles[tile], shared_tiles_ + tile, group);
+      }
+    }
+    index_ -= items, phase_start_ += items;
+  }
+
+  template <typename Weights, bool kShared, bool kDown>
+  __device__ void Stream(const Tile tile, int tile_index, int group) {
     using G = Geometry<Weights>;
-    const int hidden = args_.problem.sizes.hidden;
-    const int k = is_down ? set.width : hidden, k_blocks = k / kBlock;
-    const int n_blocks = (is_down ? hidden : 2 * set.width) / kBlock;
-    const int first_n_block = is_down ? group * kParts : group;
-    const int step_blocks = is_down ? G::kPartBlocks : kParts * G::kPartBlocks;
+    constexpr int kStepBlocks = kDown ? G::kPartBlocks : kParts * G::kPartBlocks;
+    const ExpertSet& set = kShared ? args_.shared : args_.problem.routed;
+    const unsigned hidden = args_.problem.sizes.hidden, width = set.width;
+    const unsigned k = kDown ? width : hidden, k_blocks = k / kBlock;
+    const unsigned n_blocks = (kDown ? hidden : 2 * width) / kBlock;
+    const unsigned first_n_block = kDown ? group * kParts : group;
+    const int steps = (k_blocks + kStepBlocks - 1) / kStepBlocks;
+    const int parts = kDown ? min(n_blocks - first_n_block, unsigned(kParts)) : 1;
 
     Item item;
-    item.is_shared = tile_index < shared_tiles_;
-    item.is_down = is_down;
-    item.out_stride = is_down ? hidden : set.width;
-    item.out = (is_down ? set.out + first_n_block * kBlock : set.activations + group * kBlock / 2) +
-               tile.first_row * item.out_stride;
-    item.finished = args_.problem.scratch + kFirstTileCounter + tile_index;
+    item.out_stride = kDown ? hidden : width;
+    item.out = kDown ? set.out + (tile.first_row * hidden + first_n_block * kBlock)
+                     : set.activations + (tile.first_row * width + first_n_block * kBlock / 2);
+    item.tile = tile_index;
     for (int i = 0; i < 2; ++i) {
-      const float scale = item.is_shared ? 1 : shared_.scales[tile.expert * 3 + (is_down ? 2 : i)];
+      const float scale = kShared ? 1 : shared_.scales[tile.expert * 3 + (kDown ? 2 : i)];
       item.scales[i] = scale * Weights::kOutputScale;
     }
-    item.k_blocks = k_blocks;
-    item.steps =
-        is_down ? CeilDiv(k_blocks, G::kPartBlocks) : CeilDiv(k_blocks, kParts * G::kPartBlocks);
-    item.rows = tile.rows;
-    item.parts = is_down ? min(n_blocks - first_n_block, kParts) : 1;
+    item.k_blocks = k_blocks, item.steps = steps, item.rows = tile.rows, item.parts = parts;
+    item.is_shared = kShared, item.is_down = kDown;
 
-    // Lane p copies part p, and lane r the token of row r.
-    const size_t n_block = size_t(tile.expert) * n_blocks + first_n_block + (is_down ? lane_ : 0);
+    // Lane p copies part p of a down item, and lane 0 all of another. Lane r copies row r's token.
+    const unsigned first_block = (tile.expert * n_blocks + first_n_block + lane_) * k_blocks;
     const char* weights =
-        (is_down ? set.down : set.gate_up) + n_block * k_blocks * Weights::kBlockBytes;
-    const int part_start = is_down ? 0 : lane_ * G::kPartBlocks;
-    int row = tile.first_row + min(lane_, tile.rows - 1);
-    if (!is_down && !item.is_shared) row = shared_.plan.row_token[row];
-    const __nv_bfloat16* token = (is_down ? set.activations : args_.problem.x) + row * k;
+        (kDown ? set.down : set.gate_up) + size_t(first_block) * Weights::kBlockBytes;
+    unsigned row = tile.first_row + lane_;
+    if (!kDown && !kShared && lane_ < tile.rows) row = shared_.plan.row_token[row];
+    const __nv_bfloat16* token = (kDown ? set.activations : args_.problem.x) + row * k;
+    const int block_bytes = parts * Weights::kBlockBytes + tile.rows * kColumnBlockBytes;
 
-    for (int step = 0; step < item.steps; ++step, ring_.Advance()) {
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, ring_.Advance()) {
       // Late, so that no block sits on a long item while another has none.
-      if (step == max(item.steps - 2, 0)) ClaimNext();
-      const int first = step * step_blocks, blocks = min(k_blocks - first, step_blocks);
+      if (step == max(steps - args_.claim_ahead, 0)) ClaimNext();
+      const int blocks = min(int(k_blocks) - step * kStepBlocks, kStepBlocks);
       Stage& stage = shared_.stages[ring_.stage];
       uint64_t* full = &shared_.full[ring_.stage];
       WaitForPhase(&shared_.empty[ring_.stage], ring_.parity ^ 1);
       if (lane_ == 0) {
         if (step == 0) shared_.items[ring_.stage] = item;
-        ArriveExpecting(
-            full, blocks * (item.parts * Weights::kBlockBytes + tile.rows * kColumnBlockBytes));
+        ArriveExpecting(full, blocks * block_bytes);
       }
       __syncwarp();
-      const int part_blocks = min(blocks - part_start, G::kPartBlocks);
-      if (lane_ < (is_down ? item.parts : kParts) && part_blocks > 0) {
-        CopyBulk(stage.weights[lane_], weights + (first + part_start) * Weights::kBlockBytes,
-                 part_blocks * Weights::kBlockBytes, full, args_.mode & 16);
+      if (lane_ < parts) {
+        CopyBulk(stage.weights + lane_ * G::kPartBytes, weights, blocks * Weights::kBlockBytes,
+                 full, args_.mode & 16);
       }
-      if (is_down && step == 0) WaitForActivations(tile_index);
+      if (kDown && step == 0) WaitForActivations(tile_index);
       if (lane_ < tile.rows) {
-        CopyBulk(stage.tokens + lane_ * G::kTokenStride, token + first * kBlock,
-                 blocks * kColumnBlockBytes, full);
+        CopyBulk(stage.tokens + lane_ * G::kTokenStride, token, blocks * kColumnBlockBytes, full);
       }
+      weights += kStepBlocks * Weights::kBlockBytes, token += kStepBlocks * kBlock;
     }
   }
 
@@ -200,7 +199,7 @@ class Producer {
   Shared& shared_;
   const int lane_ = threadIdx.x % 32;
   Ring ring_;
-  int claimed_ = 0, shared_tiles_ = 0, ready_tiles_ = 0;
+  int claimed_ = 0, index_ = 0, phase_start_ = 0, shared_tiles_ = 0, ready_tiles_ = 0;
 };
 
 template <typename F>
@@ -231,7 +230,7 @@ __device__ __forceinline__ void AddParts(Stage& stage, int part, int tile, Sums<
   constexpr int kTokenTiles = Geometry<F>::kTokenTiles;
   static_assert(kTokenTiles * 32 * sizeof(float4) <= F::kTileBytes);
   auto slot = [&](int of_part, int j) -> float4& {
-    char* mine = stage.weights[of_part] + tile * F::kTileBytes;
+    char* mine = stage.weights + of_part * Geometry<F>::kPartBytes + tile * F::kTileBytes;
     return reinterpret_cast<float4*>(mine)[j * 32 + threadIdx.x % 32];
   };
   if (part > 0) {
@@ -254,7 +253,8 @@ __device__ __forceinline__ void AddParts(Stage& stage, int part, int tile, Sums<
 }
 
 template <typename F>
-__device__ __forceinline__ void Consume(const Item& item, Shared& shared, Ring& ring) {
+__device__ __forceinline__ void Consume(const Item& item, Shared& shared, Ring& ring, int* scratch,
+                                        int mode) {
   using G = Geometry<F>;
   const int lane = threadIdx.x % 32, group = lane / 4, quad = lane % 4;
   // The four warps of a part land on four different schedulers.
@@ -264,12 +264,13 @@ __device__ __forceinline__ void Consume(const Item& item, Shared& shared, Ring& 
   const int token_offset = group * G::kTokenStride + part_start * kColumnBlockBytes + quad * 32;
   int blocks_left = item.is_down && part >= item.parts ? 0 : item.k_blocks - part_start;
 
+  if (mode & 32) blocks_left = 0;
   Sums<F> sums = {};
   for (int step = 0; step < item.steps; ++step, blocks_left -= step_blocks, ring.Advance()) {
     if (step > 0) WaitForPhase(&shared.full[ring.stage], ring.parity);
     Stage& stage = shared.stages[ring.stage];
     auto multiply = [&](int i) {
-      MultiplyBlock<F>(stage.weights[part] + i * F::kBlockBytes,
+      MultiplyBlock<F>(stage.weights + part * G::kPartBytes + i * F::kBlockBytes,
                        stage.tokens + token_offset + i * kColumnBlockBytes, item.rows, tile, sums);
     };
     if (blocks_left >= G::kPartBlocks) {
@@ -301,7 +302,7 @@ __device__ __forceinline__ void Consume(const Item& item, Shared& shared, Ring& 
   }
   if (item.is_down) return;
   __syncwarp();
-  if (lane == 0) IncrementRelease(item.finished);
+  if (lane == 0) IncrementRelease(scratch + kFirstTileCounter + item.tile);
 }
 
 __device__ __forceinline__ void Stamp(const DecodeArgs& args, int slot) {
@@ -309,7 +310,9 @@ __device__ __forceinline__ void Stamp(const DecodeArgs& args, int slot) {
   if (args.trace && threadIdx.x == 0) {
     long long now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-    args.trace[blockIdx.x * 64 + min(slot, 63)] = now;
+    args.trace[blockIdx.x * 64 + min(slot, 62)] = now;
+    if (slot == 0) args.trace[blockIdx.x * 64 + 63] = -clock64();
+    if (slot == 4) args.trace[blockIdx.x * 64 + 63] += clock64();
   }
 #endif
 }
@@ -356,15 +359,19 @@ __global__ __launch_bounds__(1024) void DecodeKernel(const __grid_constant__ Dec
     Stamp(args, item.steps ? 5 + count++ : 4);
     if (item.steps == 0) return;
     if (item.is_shared) {
-      Consume<Bf16>(item, shared, ring);
+      Consume<Bf16>(item, shared, ring, args.problem.scratch, args.mode);
     } else {
-      Consume<F>(item, shared, ring);
+      Consume<F>(item, shared, ring, args.problem.scratch, args.mode);
     }
   }
 }
 
 cudaError_t LaunchDecode(DecodeArgs args, cudaStream_t stream) {
-  args.mode = Tune("MOE_PREFETCH", 12) | Tune("MOE_EVICT", 1) << 4;
+  args.mode = Tune("MOE_PREFETCH", 12) | Tune("MOE_EVICT", 1) << 4 | Tune("MOE_SKIP", 0) << 5;
+  args.claim_ahead = Tune("MOE_CLAIM", 2);
+  args.shared_groups = Divisor(2 * args.shared.width / kBlock);
+  args.routed_groups = Divisor(2 * args.problem.routed.width / kBlock);
+  args.down_groups = Divisor(CeilDiv(args.problem.sizes.hidden, kParts * kBlock));
   args.trace = Tune("MOE_TRACE", 0) ? (long long*)(args.problem.scratch + 65536) : nullptr;
   // A small model has too few items for every SM.
   const Sizes& sizes = args.problem.sizes;

@@ -7,18 +7,29 @@
 
 namespace glm::moe {
 
+// Division by one multiply, exact while dividend times divisor stays below 2^31.
+struct Divisor {
+  int value;
+  uint32_t inverse;
+
+  explicit Divisor(int value = 0) : value(value), inverse(value ? (1u << 31) / value + 1 : 0) {}
+  __device__ int Divide(unsigned dividend) const { return uint64_t(dividend) * inverse >> 31; }
+};
+
 struct DecodeArgs {
   Problem problem;
   // Either `ids` is given, or the kernel selects experts and also runs the shared one.
   const int* ids;
   Selection selection;
   ExpertSet shared;
-  int mode;
+  // Items for each tile, in the gate-and-up phases and in the down phases.
+  Divisor shared_groups{}, routed_groups{}, down_groups{};
+  int mode, claim_ahead;
   long long* trace;
 };
 
 // Consecutive rows that go through one expert together.
-struct Tile {
+struct alignas(4) Tile {
   uint16_t first_row;
   uint8_t expert, rows;
 };

@@ -86,7 +86,9 @@ class _Gemm:
             {
                 "weight": codes,
                 "weight_scale": stacked(1).view(torch.float8_e4m3fn),
-                "weight_scale_2": torch.from_dlpack(matrices[0][2])[:, None],
+                "weight_scale_2": torch.from_dlpack(matrices[0][2]).view_as(
+                    self.layer.weight_scale_2
+                ),
             }
         )
         self.layer.transform()

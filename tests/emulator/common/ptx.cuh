@@ -151,8 +151,13 @@ template <typename T>
 T* InClusterBlock(T* shared, unsigned rank) {
   return (T*)(emulator::DynamicShared(rank) + ((const char*)shared - SharedMemory()));
 }
-inline void AddInClusterBlock(unsigned* shared, unsigned rank, unsigned value) {
-  *InClusterBlock(shared, rank) += value;
+inline void ClusterArrive() {}
+inline void ClusterWait() { emulator::SyncCluster(); }
+inline void AnnounceStart() { ClusterSync(); }
+inline void WaitForClusterStart() {}
+inline void SendPair(float2* to, float2 value, uint64_t* barrier, unsigned rank) {
+  *InClusterBlock(to, rank) = value;
+  emulator::UpdateBarrier(InClusterBlock(barrier, rank), 0, -8);
 }
 
 }  // namespace glm
