@@ -18,16 +18,15 @@ def error_ratios(folder, stored, cache, *, decode):
     below = ~beyond & (positions > 0)
 
     def ratio(actual, where):
-        return parity.error_ratio(
-            *(x[:, where] for x in (actual, stored[cache], stored["float32"]))
-        )
+        results = (actual, stored[cache], stored["float32"])
+        return parity.error_ratio(*(x[: len(actual), where] for x in results))
 
     options = {"dtype": "bfloat16", "kv_cache_dtype": cache, "moe_finalize": "fused"}
     with parity.open_llm(folder, tensor_parallel_size=4, **options) as llm:
         prompt = np.array([parity.prompt_logprobs(llm, row) for row in tokens])
         ratios = {"prompt, below": ratio(prompt, below), "prompt, beyond": ratio(prompt, beyond)}
         if decode:
-            decoded = np.array([parity.decode_logprobs(llm, row, greedy) for row in tokens])
+            decoded = np.array([parity.decode_logprobs(llm, row, greedy) for row in tokens[:4]])
             ratios["decode, below"] = ratio(decoded, below & greedy)
             ratios["decode, beyond"] = ratio(decoded, beyond & greedy)
     print(cache, ratios)

@@ -32,8 +32,9 @@ def test_shared_layers_reuse_the_selection_and_auxiliary_states_match(tmp_path):
     indexers = [checkpoint.has_prefix(f"model.layers.{i}.self_attn.indexer") for i in range(4)]
     assert indexers == [True, False, True, False]
 
-    (tokens,), layers = stored["tokens"], [0, 2, 3]
-    with parity.open_llm(tmp_path, tensor_parallel_size=2, aux_hidden_state_layers=layers) as llm:
+    (tokens,), layers = stored["tokens"], [0, 1, 3]
+    with parity.open_llm(tmp_path, tensor_parallel_size=4, aux_hidden_state_layers=layers) as llm:
+        assert parity.deferred_calls(llm) == [2, 2]  # Layer 1 into layer 2, and 3 into the head.
         states = parity.generate(llm, tokens, 1).aux_hidden_states
         parity.assert_matches(parity.prompt_logprobs(llm, tokens)[1:], stored["float32"][0, 1:])
     np.testing.assert_allclose(states, stored["hidden_states"][layers].swapaxes(0, 1), atol=1e-4)

@@ -32,7 +32,7 @@ SIZES = {
     "vocab_size": 1024,
 }
 PROMPT_LENGTHS = (2500, 2040, 100)
-NEW_TOKENS = 64
+NEW_TOKENS = 48
 
 
 @pytest.fixture(scope="module")

@@ -1,15 +1,21 @@
 """Runs an engine along a stored sequence, and judges its log-probabilities."""
 
+import contextlib
+from unittest import mock
+
 import numpy as np
 
 from glm_jax import LLM, SamplingParams
+from glm_jax._src.ops import workspace
 
 
 def open_llm(folder, **options):
     """Chunks of 64 tokens are small enough to defer, and one request needs only two programs."""
     sizes = {"max_model_len": 256, "kv_cache_tokens": 512, "max_num_batched_tokens": 64}
     defaults = {**sizes, "max_num_seqs": 1, "dtype": "float32", "num_speculative_tokens": 0}
-    return LLM(folder, **{**defaults, **options})
+    # Programs name their workspace. With one id for all, these engines share the compile cache.
+    with mock.patch.object(workspace, "_next_id", 1_000_000):
+        return LLM(folder, **{**defaults, **options})
 
 
 def generate(llm, prompt, max_tokens, **params):
@@ -21,36 +27,34 @@ def generate(llm, prompt, max_tokens, **params):
     return result
 
 
-def _own_logprobs(entries, tokens):
+def prompt_logprobs(llm, tokens):
+    entries = generate(llm, tokens, 1, prompt_logprobs=0).prompt_logprobs
     return np.array([e[token].logprob if e else np.nan for e, token in zip(entries, tokens)])
 
 
-def prompt_logprobs(llm, tokens):
-    return _own_logprobs(generate(llm, tokens, 1, prompt_logprobs=0).prompt_logprobs, tokens)
-
-
 def decode_logprobs(llm, tokens, greedy):
-    """Generates the greedy runs of `tokens`. Other positions are NaN.
+    """Generates the greedy runs of `tokens`, and scores each stored token. Others are NaN.
 
-    Where the engine picks another token, that position counts as infinitely wrong, and generation
-    resumes from the stored token.
+    Where the engine picks another token, generation starts again from the stored one.
     """
     logprobs = np.full(len(tokens), np.nan)
     edges = np.flatnonzero(np.diff(greedy, prepend=False, append=False))
-    for start, end in edges.reshape(-1, 2):
-        while start < end:
-            (output,) = generate(llm, tokens[:start], int(end - start)).outputs
-            agreed = int(np.cumprod(output.token_ids == tokens[start:end]).sum())
-            logprobs[start:end] = -np.inf
-            own = _own_logprobs(output.logprobs, output.token_ids)
-            logprobs[start : start + agreed] = own[:agreed]
-            start += agreed + 1
+    for at, end in edges.reshape(-1, 2).tolist():
+        while at < end:
+            params = SamplingParams(max_tokens=end - at, temperature=0, ignore_eos=True, logprobs=8)
+            with contextlib.closing(llm.stream(tokens[:at].tolist(), params)) as deltas:
+                for entry in (entry for delta in deltas for entry in delta.logprobs or ()):
+                    logprobs[at] = dict(entry.top).get(tokens[at], -np.inf)
+                    at += 1
+                    if entry.token_id != tokens[at - 1]:
+                        break
     return logprobs
 
 
 def assert_matches(actual, expected):
     """Within 0.001 at 95% of positions: a near tie can flip an expert or a selected position."""
     error = np.abs(actual - expected)
+    print(f"largest error {error.max():.1e}")
     assert error.size and np.mean(error < 1e-3) >= 0.95, f"errors: {error}"
 
 

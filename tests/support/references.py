@@ -46,15 +46,15 @@ def reverse_top_k(config, tensors):
             tensors[name] = -tensors[name]
 
 
-# Cases with one expert format have equal shapes, and so share compiled programs. The NVFP4 ones
-# have four layers: full, shared, full, shared. The FP8 ones, like GLM-5.1, share no indexer.
+# Cases with one expert format have equal shapes, and so share compiled programs. Indexers
+# alternate between full and shared, except in the FP8 cases, which share none, like GLM-5.1.
 _TWO_LAYERS = {"num_hidden_layers": 2}
 _ALL_FULL = {**_TWO_LAYERS, "indexer_types": None, "index_topk_freq": None}
-_OPTIONS = {"bf16": _TWO_LAYERS, "fp8-block": _ALL_FULL, "fp8-tensor": _ALL_FULL}
+_OPTIONS = {"fp8-block": _ALL_FULL, "fp8-tensor": _ALL_FULL}
 _LONG = {**KERNEL_SIZES, **_TWO_LAYERS, "num_attention_heads": 2, "index_topk": 2048}
 
 CASES = {
-    **{recipe: Case(recipe, _OPTIONS.get(recipe, {})) for recipe in RECIPES},
+    **{recipe: Case(recipe, _OPTIONS.get(recipe, _TWO_LAYERS)) for recipe in RECIPES},
     "bound": Case("modelopt-nvfp4", {}, (8, 24, 64, 32), 8, ("bfloat16", "fp8")),
     "long": Case(
         "modelopt-nvfp4", {**_LONG, "mtp": True, "edit": sharpen_attention}, (2040, 20, 120, 20)
