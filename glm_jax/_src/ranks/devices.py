@@ -210,6 +210,8 @@ def leave_grid() -> None:
     """Returns when every rank has called it."""
     import jax
 
+    # On GPUs the runtime would warn of the calls that a clean shutdown cancels.
+    jax.config.update("jax_logging_level", "ERROR")
     jax.distributed.shutdown()
 
 
