@@ -25,12 +25,14 @@ def seconds_a_step(
     return elapsed / steps
 
 
-def read_bandwidth(size_bytes: int = 2**30, repeats: int = 20) -> float:
+def read_bandwidth(size_bytes: int = 2**30, repeats: int = 40) -> float:
     """Bytes a second at which this process's first device sums random data."""
     data = jax.jit(jax.random.bits, static_argnums=1)(jax.random.key(0), (size_bytes // 4096, 1024))
     total = jax.jit(lambda x: x.sum(1, jnp.uint32))
-    total(data).block_until_ready()
-    best = min(
-        seconds_a_step(lambda: total(data), jax.block_until_ready, repeats) for _ in range(3)
-    )
-    return size_bytes / best
+
+    def seconds_a_read() -> float:
+        started = time.perf_counter()
+        jax.block_until_ready([total(data) for _ in range(repeats)])
+        return (time.perf_counter() - started) / repeats
+
+    return size_bytes / min(seconds_a_read() for _ in range(4))

@@ -20,7 +20,8 @@ def make_buckets(sizes: Sizes, *, fine: bool) -> list[Bucket]:
     if fine:
         requests |= set(range(1, _EXACT_REQUESTS))
         requests |= {n << shift for n in (_EXACT_REQUESTS, 12) for shift in range(10)}
-        tokens = {128 << shift for shift in range(10)} | {most_tokens}
+        # 640 holds a typical agent turn: 500 new tokens, the rest of a page and some decodes.
+        tokens = {128, 320, 640, most_tokens} | {1024 << shift for shift in range(6)}
     decode = [decode_bucket(n, sizes) for n in sorted(requests) if n <= most_requests]
     mixed = [Bucket(min(sizes.max_num_seqs, n), n) for n in sorted(tokens) if n <= most_tokens]
     return decode + mixed

@@ -94,10 +94,10 @@ class Stage:
 
     def compiled_step(self, program: Program) -> jax.stages.Compiled:
         if program not in self._steps:
-            self._steps[program] = self.lower_step(program).compile(self._compiler_options)
+            self._steps[program] = self.trace_step(program).lower().compile(self._compiler_options)
         return self._steps[program]
 
-    def lower_step(self, program: Program) -> jax.stages.Lowered:
+    def trace_step(self, program: Program) -> jax.stages.Traced:
         def step(weights: list[jax.Array], *rest: Any) -> Any:
             return run_step(self._model_tree.unflatten(weights), *rest, program=program)
 
@@ -110,7 +110,7 @@ class Stage:
             out_specs=(REPLICATED, REPLICATED if last else handoff),
             check_vma=False,
         )
-        return jax.jit(sharded, donate_argnums=1).lower(
+        return jax.jit(sharded, donate_argnums=1).trace(
             self._weight_shapes,
             self.state_shapes,
             self._table_shape,

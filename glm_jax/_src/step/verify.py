@@ -43,7 +43,7 @@ def verify(
     token_ids = sample(logits, drafts, positions + 1, settings)
 
     if synthetic_length is None:
-        agrees = accepts(drafts, token_ids[:, :-1])
+        agrees = drafts == token_ids[:, :-1]
     else:
         forced = _forced_acceptance(synthetic_length, settings.seed, positions[:, 0])
         agrees = jnp.arange(width - 1) < forced[:, None]
@@ -55,10 +55,6 @@ def verify(
     samples = (batch.next_tokens < 0) & (batch.row_counts > 0)
     finite = (jnp.isfinite(logits).all(-1) | (column > accepted[:, None])).all(1)
     return Verdict(token_ids, jnp.where(samples, accepted + 1, 0), finite, rows[:, 0] + accepted)
-
-
-def accepts(drafts: jax.Array, sampled: jax.Array) -> jax.Array:
-    return drafts == sampled
 
 
 def following_tokens(batch: Batch, verdict: Verdict) -> jax.Array:
