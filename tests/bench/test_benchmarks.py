@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -7,6 +9,7 @@ import pytest
 
 from glm_jax._src.bench import forward, prefill
 from glm_jax._src.bench.floor import step_bytes
+from glm_jax._src.bench.tracing import Launch, time_by_kernel
 from glm_jax._src.bench.workload import Workload
 from glm_jax._src.engine_config import EngineConfig
 from glm_jax._src.errors import EngineError
@@ -62,3 +65,26 @@ def test_the_floor_counts_the_bytes_of_the_published_model():
     # One NVFP4 expert is 21,233,688 bytes on disk.
     assert parts["routed experts"] == pytest.approx(75 * 81.1 * 21_233_688 / 4, rel=1e-3)
     assert sum(parts.values()) == pytest.approx(44.0e9, rel=0.005)
+
+
+def test_overlapping_kernels_are_charged_once_and_the_hosts_pauses_not_at_all():
+    router = "glm::moe::(anonymous namespace)::RouterKernel(glm::moe::Problem)"
+    decode = "void glm::moe::(anonymous namespace)::DecodeKernel<glm::moe::Nvfp4>(glm::moe::Args)"
+    step = [("loop_fusion", 100, 1), (router, 102, 4), (decode, 103, 50)]
+    kernels = [Launch(name, at + 1000 * n, us) for n in range(2) for name, at, us in step]
+    rows = [(row["kernel"], row["launches"], row["ms"]) for row in time_by_kernel(kernels, 2)]
+    assert rows == [
+        ("DecodeKernel", 1, 0.047),
+        ("RouterKernel", 1, 0.005),
+        ("XLA and cuBLAS", 1, 0.001),
+    ]
+
+
+@pytest.mark.gpu
+def test_a_step_of_four_real_ranks_is_one_cuda_graph(tmp_path):
+    flags = ["-tp", "4", "--share-gpu", "--max-num-seqs", "1", "--max-model-len", "1024", "--json"]
+    command = [sys.executable, "-m", "glm_jax", "bench", "forward", *flags, tmp_path / "out.json"]
+    subprocess.run(command, check=True, timeout=300)
+    (profile,) = json.loads((tmp_path / "out.json").read_text())["profiles"]
+    assert (profile["graphs"], profile["iteration"]["graphs"]) == (1, 1)
+    assert "AllGatherKernel" in {row["kernel"] for row in profile["kernels"]}

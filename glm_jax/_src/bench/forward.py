@@ -12,6 +12,7 @@ from glm_jax._src import ranks
 from glm_jax._src.bench.floor import step_bytes
 from glm_jax._src.bench.report import format_table, write_report
 from glm_jax._src.bench.timing import read_bandwidth
+from glm_jax._src.bench.tracing import profile_step
 from glm_jax._src.bench.workload import GROWTH, VERIFIED_TOKENS, Workload, verify_bucket
 from glm_jax._src.config import ModelConfig
 from glm_jax._src.engine_config import EngineConfig
@@ -38,8 +39,17 @@ def run(config: EngineConfig, *, processes: bool, json_path: Path | None = None)
     with ranks.start(config, processes=processes, make_runner=lazy_runner) as group:
         rows, bandwidth = group.call(measure)
         print(format_table(rows))
+        # Last, since a profiler that has once been attached can slow later launches.
+        on_gpu = group.runner.platform == "gpu"
+        profiles = [group.call(break_down, row, bandwidth) for row in rows if on_gpu]
+        for profile in profiles:
+            print(
+                "\n{requests} x {context:,} tokens, in {graphs:g} CUDA graph(s)".format(**profile)
+            )
+            print(format_table(profile["kernels"]))
         warn_if_shared(config)
-        write_report(json_path, rows, read_bytes_per_second=bandwidth, **describe_ranks(config))
+        extra = {"read_bytes_per_second": bandwidth, "profiles": profiles}
+        write_report(json_path, rows, **extra, **describe_ranks(config))
 
 
 lazy_runner = functools.partial(Runner, warm_up=False)
@@ -76,6 +86,22 @@ def measure(runner: Runner, points: Sequence[Point] = POINTS) -> tuple[list[dict
             logger.warning("routing at %s is far from uniform, which flatters the time", point)
         rows.append(row)
     return rows, bandwidth
+
+
+def break_down(runner: Runner, row: dict[str, Any], bandwidth: float) -> dict[str, Any] | None:
+    """Where the time of one row of `measure` goes, and where its bytes do."""
+    point = Point(row["requests"], row["context"])
+    workload, devices = Workload(runner, *point), runner.local_stages[-1].mesh.local_devices
+    workload.admit()
+    forward, iteration = profile_step(workload.forward, devices), None
+    if "iteration_ms" in row:
+        workload.start_decoding()
+        iteration = profile_step(workload.iterate, devices)
+    if forward is None:
+        return None
+    parts = step_bytes(runner.layout, *point, row["distinct_experts"])
+    floors = {part: 1e3 * size / bandwidth for part, size in parts.items()}
+    return {**point._asdict(), **forward, "floor_ms": floors, "iteration": iteration}
 
 
 def points_that_fit(runner: Runner, points: Sequence[Point]) -> list[Point]:
