@@ -1,6 +1,5 @@
 """`glm-jax profile`: the same decode step fused, unfused, and with XLA's own all-reduce."""
 
-import contextlib
 import dataclasses
 import logging
 from pathlib import Path
@@ -13,6 +12,7 @@ from glm_jax._src import ranks
 from glm_jax._src.bench import forward
 from glm_jax._src.bench.forward import Point
 from glm_jax._src.bench.report import write_report
+from glm_jax._src.bench.tracing import newest_trace, recording
 from glm_jax._src.bench.workload import VERIFIED_TOKENS, Workload, verify_bucket
 from glm_jax._src.diagnostics import trace
 from glm_jax._src.diagnostics.comparison import ROUNDS, Comparison, Estimate, Variant
@@ -149,7 +149,7 @@ def _compare(runner: Runner, point: Point, output: Path) -> Comparison | None:
         executable = Workload(runner, *point).forward_executable()
         memory: Any = executable.memory_analysis()
         results = memory.output_size_in_bytes - memory.alias_size_in_bytes
-        newest = max((output / folder).glob("plugins/profile/*/*.xplane.pb"))
+        newest = newest_trace(output / folder)
         schedule = read_schedule(executable.as_text() or "")
         launches = trace.read_launches(newest, runner.stages[-1].mesh.devices[0], schedule)
         variants[name] = Variant(
@@ -185,13 +185,7 @@ def _trace(runner: Runner, point: Point, name: str, folder: Path) -> list[np.nda
     workload = Workload(runner, *point)
     workload.admit()
     jax.block_until_ready(workload.forward())
-    options = jax.profiler.ProfileOptions()
-    options.python_tracer_level = 0
-    with contextlib.ExitStack() as tracing:
-        if jax.process_index() == 0:
-            tracing.enter_context(
-                jax.profiler.trace(folder, create_perfetto_trace=True, profiler_options=options)
-            )
+    with recording(folder, perfetto=True):
         outputs = [jax.block_until_ready(workload.forward()) for _ in range(_TRACED_STEPS)]
     runner.check()
     return [np.asarray(own_copy(output.verdicts))[:, 2:] for output in outputs if output]

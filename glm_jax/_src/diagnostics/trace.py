@@ -9,29 +9,17 @@ import statistics
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
-from glm_jax._src.diagnostics.program import ALL_REDUCE, EXCHANGE, Instruction
+from glm_jax._src.bench.tracing import Launch, gpu_kernels
+from glm_jax._src.diagnostics.program import ALL_REDUCE, EXCHANGE, STAGES, Instruction
 from glm_jax._src.errors import GlmError
 
 
 class TraceError(GlmError, RuntimeError):
     """The profiler's trace does not show the program that ran."""
-
-
-class Launch(NamedTuple):
-    """One kernel on a GPU, or one XLA op on a CPU."""
-
-    name: str
-    start_us: float
-    duration_us: float
-    stages: str = ""
-
-    @property
-    def end_us(self) -> float:
-        return self.start_us + self.duration_us
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +41,7 @@ def read_launches(path: Path, device: jax.Device, schedule: Sequence[Instruction
     """What `device` ran in the .xplane.pb file at `path`, in order, with the tail labelled."""
     planes = jax.profiler.ProfileData.from_file(str(path)).planes
     if device.platform == "gpu":
-        return label_kernels(sorted(_gpu_kernels(planes, device), key=_start), schedule)
+        return label_kernels(sorted(gpu_kernels(planes, device), key=_start), schedule)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "builtin type .* has no __module__", DeprecationWarning)
         return sorted(_cpu_ops(planes, device, schedule), key=_start)
@@ -61,17 +49,6 @@ def read_launches(path: Path, device: jax.Device, schedule: Sequence[Instruction
 
 def _start(launch: Launch) -> float:
     return launch.start_us
-
-
-def _launch(event: Any, stages: str = "") -> Launch:
-    return Launch(event.name, event.start_ns / 1e3, event.duration_ns / 1e3, stages)
-
-
-def _gpu_kernels(planes: Any, device: jax.Device) -> Iterator[Launch]:
-    for plane in planes:
-        if plane.name == f"/device:GPU:{device.local_hardware_id}":
-            streams = (line for line in plane.lines if line.name.startswith("Stream"))
-            yield from (_launch(event) for line in streams for event in line.events)
 
 
 def _cpu_ops(planes: Any, device: jax.Device, schedule: Sequence[Instruction]) -> Iterator[Launch]:
@@ -82,7 +59,7 @@ def _cpu_ops(planes: Any, device: jax.Device, schedule: Sequence[Instruction]) -
                 device.id,
                 device.local_hardware_id,
             ):
-                yield _launch(event, stages[event.name])
+                yield Launch.of(event, stages[event.name])
 
 
 def label_kernels(kernels: Sequence[Launch], schedule: Sequence[Instruction]) -> list[Launch]:
@@ -130,13 +107,15 @@ def summarize(launches: Sequence[Launch], steps: int, moe_layers: int) -> TraceS
     by_stages = collections.defaultdict(list)
     for at in in_tail:
         by_stages[launches[at].stages].append(launches[at])
+    order = list(STAGES.values())
+    in_order = sorted(by_stages.items(), key=lambda item: [*map(order.index, item[0].split(" + "))])
     tail_us = _busy_us([launches[at] for at in in_tail])
     origin = timeline[0].start_us
     return TraceSummary(
         kernels_per_step=len(launches) / steps,
         kernels_per_layer=kernels_per_layer,
         kernels_per_tail=len(in_tail) / tails,
-        stage_us_per_layer={stages: _busy_us(each) / tails for stages, each in by_stages.items()},
+        stage_us_per_layer={stages: _busy_us(each) / tails for stages, each in in_order},
         tail_ms=tail_us / steps / 1e3,
         rest_ms=(_busy_us(launches) - tail_us) / steps / 1e3,
         timeline=[launch._replace(start_us=launch.start_us - origin) for launch in timeline],
