@@ -62,9 +62,14 @@ def relay(arrays: Any, like: Any, source: Mesh, target: Mesh) -> Any:
     arrived = _permute(link)(stacked)
     if not target.local_devices:
         return None
-    return tree.unflatten(
-        assemble(shape, [s.data for s in array.addressable_shards if s.device in target.devices])
-        for shape, array in zip(shapes, arrived, strict=True)
+    return jax.tree.unflatten(
+        tree,
+        (
+            assemble(
+                shape, [s.data for s in array.addressable_shards if s.device in target.devices]
+            )
+            for shape, array in zip(shapes, arrived, strict=True)
+        ),
     )
 
 

@@ -233,7 +233,8 @@ class Runner:
     def _check_temporaries(self, compiled: jax.stages.Compiled) -> None:
         if self.budget.available is None:
             return
-        needed = compiled.memory_analysis().temp_size_in_bytes
+        memory: Any = compiled.memory_analysis()
+        needed = memory.temp_size_in_bytes
         if needed > self.budget.work:
             logger.warning(
                 "a step needs %.2f GiB of working memory, above the %.2f GiB set aside; "

@@ -62,7 +62,7 @@ class Stage:
         self._weights = [
             assemble(like, own) for like, *own in zip(self._weight_shapes, *by_rank, strict=True)
         ]
-        self.model: Decoder = self._model_tree.unflatten(self._weights)
+        self.model: Decoder = jax.tree.unflatten(self._model_tree, self._weights)
         empty = jax.jit(self._empty, out_shardings=NamedSharding(self.mesh, REPLICATED))
         (self.caches, self.cursor, self.sampler), self.page_table = empty()
 
@@ -99,9 +99,9 @@ class Stage:
 
     def trace_step(self, program: Program) -> jax.stages.Traced:
         def step(weights: list[jax.Array], *rest: Any) -> Any:
-            return run_step(self._model_tree.unflatten(weights), *rest, program=program)
+            return run_step(program, jax.tree.unflatten(self._model_tree, weights), *rest)
 
-        handoff = Handoff(PER_RANK, REPLICATED, REPLICATED, REPLICATED, REPLICATED)
+        handoff = Handoff._make([PER_RANK] + [REPLICATED] * 4)
         first, last = self.span.is_first, self.span.is_last
         sharded = jax.shard_map(
             step,

@@ -11,7 +11,6 @@ from glm_jax._src.model.decoder import Decoded, Decoder
 from glm_jax._src.model.execution import Execution
 from glm_jax._src.model.layer import Stream
 from glm_jax._src.model.mlp import MoE
-from glm_jax._src.ops.moe_output import MoEOutput
 from glm_jax._src.ops.paged_cache import LayerCache
 from glm_jax._src.plan import Sizes
 from glm_jax._src.step.batch import Batch, Bucket, unpack
@@ -56,7 +55,7 @@ class Handoff(NamedTuple):
 
     partial: jax.Array
     residual: jax.Array
-    selection: jax.Array
+    selection: jax.Array | None
     aux_states: tuple[jax.Array, ...]
     cursor: Cursor
 
@@ -69,19 +68,20 @@ class Output(NamedTuple):
 
 
 def run_step(
+    program: Program,
     model: Decoder,
     state: State,
     page_table: jax.Array,
     packed: jax.Array,
     incoming: Handoff | None,
-    program: Program,
 ) -> tuple[State, Output | Handoff]:
     """One rank's part of one stage's part of a step."""
     execution = program.execution
     cursor = state.cursor if incoming is None else incoming.cursor
     batch = unpack(packed, program.bucket, cursor, page_table, program.sizes.max_model_len)
+    aux_states: tuple[jax.Array, ...] = ()
     if incoming is None:
-        stream, aux_states = model.embed(batch.token_ids, execution), ()
+        stream = model.embed(batch.token_ids, execution)
     else:
         stream = Stream(incoming.partial, incoming.residual, incoming.selection)
         aux_states = incoming.aux_states
@@ -93,7 +93,7 @@ def run_step(
     )
     if not model.span.is_last:
         partial, residual, selection = decoded.stream
-        partial = partial.finalize() if isinstance(partial, MoEOutput) else partial
+        partial = partial if isinstance(partial, jax.Array) else partial.finalize()
         return state, Handoff(partial, residual, selection, aux_states, cursor)
 
     hidden = model.finish(decoded.stream, execution)

@@ -14,6 +14,7 @@ T* SharedMemory() {
 
 inline void WaitForPreviousKernel() {}
 inline void LetNextKernelStart() {}
+inline void Pause(unsigned) {}
 
 inline uint4 LoadStreaming(const void* address) {
   if (uintptr_t(address) % 16) std::abort();
