@@ -37,7 +37,10 @@ class RowSum {
                      "r"(uint32_t(Warps() * sizeof(float)))
                      : "memory");
       }
-      if (rows_ == 0) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+      // After this, every block's mbarriers exist.
+      if (rows_ == 0) {
+        asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+      }
       // Lane b sends to block b.
       asm volatile("mapa.shared::cluster.u32 %0, %1, %2;"
                    : "=r"(destination_)
@@ -49,8 +52,6 @@ class RowSum {
   __device__ __forceinline__ void Contribute(float value) {
     value = WarpSum(value);
     if constexpr (kInCluster) {
-      // Every block's mbarriers exist.
-      if (rows_ == 0) asm volatile("barrier.cluster.wait;" ::: "memory");
       if (threadIdx.x % 32 < gridDim.x) {
         asm volatile(
             "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(

@@ -188,7 +188,7 @@ def ranks_stay_in_step_as_sizes_and_paths_alternate(mesh, calls=100, loopback_ra
 
         def data(cycle, rank, rows):
             index = jax.lax.iota(jnp.int32, rows * 64).reshape(rows, 64)
-            return ((index * (rank + 3) + cycle * 7 + rows) % 31 - 15).astype(jnp.bfloat16)
+            return (((index * (rank + 3) + cycle * 7 + rows) & 31) - 16).astype(jnp.bfloat16)
 
         def run_cycle(state):
             cycle, wrong, checksum = state
