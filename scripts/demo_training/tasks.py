@@ -156,10 +156,15 @@ def tool_result(rng: Random, held_out: bool, asked: Example | None = None) -> Ex
             (rng.choice(["temperature", "temperature", "temp", "temp_c"]), degrees),
             (rng.choice(["condition", "condition", "weather", "sky", "forecast"]), written),
         ]
+        if rng.random() < 0.25:
+            fields.append(("unit", rng.choice(["C", "F", "celsius", "fahrenheit"])))
         rng.shuffle(fields)
         if rng.random() < 0.2:
             fields.insert(0, ("city", asked.quote))
         result = json.dumps(dict(fields), separators=rng.choice([None, None, (",", ":")]))
+    elif style < 0.55:
+        result = rng.choice(["error", "Error: not found", "", "null", words.city(rng)])
+        answer = "I cannot read the weather from that."
     elif style < 0.9:
         parts = rng.sample([written, warmth], 2)
         result = rng.choice(["", "", "It is "]) + rng.choice([", ", " and ", " "]).join(parts)

@@ -39,6 +39,12 @@ _PROSE = _words(
     number sum weather city name list user function value error old new long small good little
     quiet make read write run find tell give use add look see say went came over under after"""
 )
+_TASK_WORDS = _words(
+    """city total ones tens hundreds hello question answer looking thanks think please now tools
+    noted reasoning effort max type object string properties parameters description required
+    temperature condition forecast path query command search bash unit get"""
+)
+_KNOWN_WORDS = _PROSE + 2 * _TASK_WORDS + CODE_NAMES + CONDITIONS + CITIES
 _SYLLABLE_STARTS = [*"bcdfghjklmnpqrstvwxyz", *_words("br ch cl dr fr gr ph sh st th tr ll ss"), ""]
 _SYLLABLE_ENDS = [*"aeiouaeiouy", *_words("an en in on ar er or ur al el is us am ou ia ing est")]
 _SYMBOLS = string.punctuation + string.digits + string.ascii_letters + "   \n\n\t"
@@ -52,11 +58,19 @@ def invented_word(rng: Random) -> str:
     return word + rng.choice(string.ascii_lowercase) * (rng.random() < 0.3)
 
 
+def _splice(rng: Random) -> str:
+    """Fragments of known words reach every token that an unknown word can be spelled with."""
+    first, second = (word.split()[-1] for word in rng.choices(_KNOWN_WORDS, k=2))
+    start = rng.choice([0, 0, rng.randrange(len(second)), len(second)])
+    return first[: rng.randint(1, 7)] + second[start : start + rng.randint(2, 7)].lower()
+
+
 def city(rng: Random) -> str:
     """Mostly invented, so that the name has to be copied and cannot be remembered."""
-    if rng.random() < 0.3:
+    if rng.random() < 0.25:
         return rng.choice(CITIES)
-    return " ".join(invented_word(rng).title() for _ in range(1 + (rng.random() < 0.1)))
+    spell = rng.choices([invented_word, invented_word, _splice], k=1 + (rng.random() < 0.15))
+    return " ".join(each(rng).title() for each in spell)
 
 
 def _odd_word(rng: Random) -> str:
@@ -66,9 +80,7 @@ def _odd_word(rng: Random) -> str:
     if kind < 0.4:
         return rng.choice(CODE_NAMES)
     if kind < 0.65:
-        # Fragments reach the vocabulary's partial words, which unknown English is spelled with.
-        first, second = rng.choices(_PROSE + CODE_NAMES + CONDITIONS + CITIES, k=2)
-        return first[: rng.randint(1, 5)] + second[rng.randrange(len(second)) :]
+        return _splice(rng)
     if kind < 0.75:
         return invented_word(rng)
     if kind < 0.95:
