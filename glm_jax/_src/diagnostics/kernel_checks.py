@@ -1,5 +1,6 @@
 """Runs each block's CUDA kernels beside its reference, at one rank's shapes, on random weights."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -112,7 +113,9 @@ def _attention(source: DummySource, kv_dtype: str, count: int) -> dict[str, Devi
     positions = np.arange(pages * PAGE_SIZE - count, pages * PAGE_SIZE, dtype=np.int32)
     rows = table[positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
     fields = jax.device_put((positions, np.zeros_like(positions), rows, table[None]))
-    tokens = paged_cache.TokenBatch(*fields, count if count == _DECODE_TOKENS else None)
+    tokens = paged_cache.TokenBatch(*fields)
+    if count == _DECODE_TOKENS:
+        tokens = dataclasses.replace(tokens, tokens_per_request=count)
 
     @jax.jit
     def run(block: Attention, x: jax.Array, tokens: paged_cache.TokenBatch) -> Any:
@@ -123,7 +126,7 @@ def _attention(source: DummySource, kv_dtype: str, count: int) -> dict[str, Devi
         # With the kernel's selection, so that near ties in the indexer do not blur this.
         due_output, _, _ = block(x, cache, tokens, selection, backend=Backend.REFERENCE)
 
-        def new_rows(stored: jax.Array, width: int) -> jax.Array:
+        def new_rows(stored: Any, width: int) -> jax.Array:
             return paged_cache.decode_rows(stored.reshape(-1, stored.shape[-1])[rows], width)
 
         widths = (config.kv_lora_rank, config.index_head_dim)
