@@ -30,6 +30,11 @@ __device__ __forceinline__ void LetNextKernelStart() {
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 
+// Busy waiting, finer than __nanosleep().
+__device__ __forceinline__ void Pause(unsigned cycles) {
+  for (const unsigned start = clock(); unsigned(clock()) - start < cycles;) continue;
+}
+
 // Global memory.
 
 // For data that is read once and that no running kernel writes, such as weights.

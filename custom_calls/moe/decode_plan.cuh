@@ -24,7 +24,7 @@ struct DecodeArgs {
   ExpertSet shared;
   // Items for each tile, in the gate-and-up phases and in the down phases.
   Divisor shared_groups{}, routed_groups{}, down_groups{};
-  int mode, claim_ahead;
+  int mode, pace, prefetch_kb;
   long long* trace;
 };
 
@@ -39,82 +39,90 @@ inline constexpr int kMaxDecodeTiles = kMaxExperts + kMaxDecodeRoutes / 8;
 
 // Rows are ordered by expert, then by token.
 struct Plan {
-  Tile tiles[kMaxDecodeTiles];
-  uint8_t row_token[kMaxDecodeRoutes];
-  int tile_count;
-};
-
-struct PlanScratch {
   static constexpr int kMaskWords = kMaxDecodeTokens / 32;
+  // Bit t of an expert's mask says that token t goes to it.
   uint32_t token_masks[kMaskWords][kMaxExperts];
-  float bias[kMaxExperts];
-  int first_row[kMaxExperts];
-  int ids[kMaxDecodeRoutes];
   int warp_totals[kMaxExperts / 32];
+  Tile tiles[kMaxDecodeTiles];
+  int tile_count;
+  uint16_t first_row[kMaxExperts];
+  uint8_t row_token[kMaxDecodeRoutes];
+
+  __device__ void Clear() {
+    if (threadIdx.x >= kMaxExperts) return;
+    for (auto& masks : token_masks) masks[threadIdx.x] = 0;
+  }
+
+  __device__ void Add(int token, int expert) {
+    atomicOr(&token_masks[token / 32][expert], 1u << token % 32);
+  }
+
+  __device__ int RowOf(int token, int expert) const {
+    int row = first_row[expert];
+#pragma unroll 1
+    for (int word = 0; word < token / 32; ++word) row += __popc(token_masks[word][expert]);
+    return row + __popc(token_masks[token / 32][expert] & ((1u << token % 32) - 1));
+  }
 };
 
-// Needs nothing from the router, so it runs before the wait.
-__device__ __forceinline__ void PreparePlan(const DecodeArgs& args, PlanScratch& scratch) {
-  if (threadIdx.x >= args.problem.sizes.experts) return;
-  for (auto& masks : scratch.token_masks) masks[threadIdx.x] = 0;
-  if (!args.ids) scratch.bias[threadIdx.x] = args.selection.bias[threadIdx.x];
+// The lane's given route of this token, or -1.
+__device__ __forceinline__ int GivenExpert(const DecodeArgs& args, int token) {
+  const int lane = threadIdx.x % 32, top_k = args.problem.sizes.top_k;
+  const unsigned id = lane < top_k ? args.ids[token * top_k + lane] : -1;
+  return id < args.problem.sizes.experts ? id : -1;
 }
 
-// The first `warps` warps select. Block 0 also writes the route weights and the route map.
-__device__ __forceinline__ void MakePlan(const DecodeArgs& args, int tile_rows, int warps,
-                                         PlanScratch& scratch, Plan& plan) {
-  const Sizes& sizes = args.problem.sizes;
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  for (int token = warp; token < sizes.tokens && warp < warps; token += warps) {
-    const int route = token * sizes.top_k + lane;
-    int expert = -1;
-    if (!args.ids) {
-      const Route picked = SelectExperts(sizes, args.selection, scratch.bias, token);
-      if (blockIdx.x == 0 && lane < sizes.top_k) args.selection.weights[route] = picked.weight;
-      expert = picked.expert;
-    } else if (lane < sizes.top_k && unsigned(args.ids[route]) < sizes.experts) {
-      expert = args.ids[route];
-    }
-    if (lane < sizes.top_k) scratch.ids[route] = expert;
-    if (expert >= 0) atomicOr(&scratch.token_masks[token / 32][expert], 1u << token % 32);
+// One warp enters one token's routes.
+__device__ __forceinline__ void AddRoutes(const DecodeArgs& args, const LaneBias& bias, int token,
+                                          Plan& plan) {
+  if (args.ids) {
+    if (const int expert = GivenExpert(args, token); expert >= 0) plan.Add(token, expert);
+    return;
   }
-  __syncthreads();
+  unsigned mask = PickExperts(args.problem.sizes, args.selection, bias, token).mask;
+  for (; mask; mask &= mask - 1) {
+    plan.Add(token, threadIdx.x % 32 * kExpertsPerLane + __ffs(mask) - 1);
+  }
+}
 
+// The block's first kMaxExperts threads cut the entered routes into tiles.
+template <int kTileRows>
+__device__ __forceinline__ void MakeTiles(Plan& plan) {
   const int expert = threadIdx.x;
+  uint32_t masks[Plan::kMaskWords];
   int rows = 0;
-  if (expert < sizes.experts) {
-    for (auto& masks : scratch.token_masks) rows += __popc(masks[expert]);
+#pragma unroll
+  for (int word = 0; word < Plan::kMaskWords; ++word) {
+    rows += __popc(masks[word] = plan.token_masks[word][expert]);
   }
   // One scan serves both counts: tiles in the high half, rows in the low.
-  const int before =
-      SumOverLowerExperts(CeilDiv(rows, tile_rows) << 16 | rows, scratch.warp_totals);
-  if (expert < sizes.experts) {
-    const int first_row = before & 0xffff;
-    int tile = before >> 16, row = first_row;
-    scratch.first_row[expert] = first_row;
-    for (int done = 0; done < rows; done += tile_rows) {
-      plan.tiles[tile++] = {uint16_t(first_row + done), uint8_t(expert),
-                            uint8_t(min(rows - done, tile_rows))};
-    }
-    if (expert == sizes.experts - 1) plan.tile_count = tile;
-    for (int word = 0; word < PlanScratch::kMaskWords; ++word) {
-      for (uint32_t mask = scratch.token_masks[word][expert]; mask; mask &= mask - 1) {
-        plan.row_token[row++] = word * 32 + __ffs(mask) - 1;
-      }
+  const int before = SumOverLowerExperts(CeilDiv(rows, kTileRows) << 16 | rows, plan.warp_totals);
+  int tile = before >> 16, row = before & 0xffff;
+  plan.first_row[expert] = row;
+#pragma unroll 1
+  for (int done = 0; done < rows; done += kTileRows) {
+    plan.tiles[tile++] = {uint16_t(row + done), uint8_t(expert),
+                          uint8_t(min(rows - done, kTileRows))};
+  }
+  if (expert == kMaxExperts - 1) plan.tile_count = tile;
+#pragma unroll
+  for (int word = 0; word < Plan::kMaskWords; ++word) {
+    for (uint32_t mask = masks[word]; mask; mask &= mask - 1) {
+      plan.row_token[row++] = word * 32 + __ffs(mask) - 1;
     }
   }
-  if (blockIdx.x != 0) return;
+}
 
-  __syncthreads();
-  for (int route = threadIdx.x; route < sizes.tokens * sizes.top_k; route += blockDim.x) {
-    const int token = route / sizes.top_k, id = scratch.ids[route];
-    int row = -1;
-    if (id >= 0) {
-      row = scratch.first_row[id];
-      for (int word = 0; word < token / 32; ++word) row += __popc(scratch.token_masks[word][id]);
-      row += __popc(scratch.token_masks[token / 32][id] & ((1u << token % 32) - 1));
-    }
-    args.problem.route_map[route] = row;
+// One warp writes one token's route map and weights. Only later kernels need them.
+__device__ __forceinline__ void ReportRoutes(const DecodeArgs& args, const LaneBias& bias,
+                                             int token, const Plan& plan) {
+  const Sizes& sizes = args.problem.sizes;
+  auto row_of = [&](int expert) { return expert < 0 ? -1 : plan.RowOf(token, expert); };
+  if (!args.ids) {
+    const Picks picks = PickExperts(sizes, args.selection, bias, token);
+    WriteRoutes(sizes, args.selection, picks, token, args.problem.route_map, row_of);
+  } else if (const int lane = threadIdx.x % 32; lane < sizes.top_k) {
+    args.problem.route_map[token * sizes.top_k + lane] = row_of(GivenExpert(args, token));
   }
 }
 

@@ -12,8 +12,7 @@ inline constexpr int kMaxExperts = 256;
 inline constexpr int kMaxTopK = 8;
 inline constexpr int kMaxDecodeTokens = 128;
 inline constexpr int kMaxLogitParts = 4;
-// Scratch is this many words, and two more for each route.
-inline constexpr int kScratchWords = 2048;
+inline constexpr int kCounterWords = 2048;
 
 // Weights come in blocks of this many rows and columns.
 inline constexpr int kBlock = 64;
@@ -33,7 +32,7 @@ struct ExpertSet {
 };
 
 struct Selection {
-  // [parts, tokens, experts], to be summed over the parts.
+  // [parts, tokens, kMaxExperts], to be summed over the parts.
   float* logits;
   int parts;
   const float* bias;
@@ -47,6 +46,12 @@ struct Sizes {
   int tokens, hidden, experts, top_k;
 };
 
+// Decode needs counters and a scaled copy of the tokens; prefill, lists of rows and of tiles.
+constexpr size_t ScratchWords(const Sizes& sizes) {
+  const int per_token = sizes.tokens <= kMaxDecodeTokens ? sizes.hidden / 2 : 2 * sizes.top_k;
+  return kCounterWords + size_t(sizes.tokens) * per_token;
+}
+
 struct Problem {
   Sizes sizes;
   const __nv_bfloat16* x;
@@ -57,7 +62,7 @@ struct Problem {
   int* scratch;
 };
 
-// Each token's best experts, as ids [tokens, top_k].
+// Each token's best experts, as ids [tokens, top_k] in ascending order.
 cudaError_t LaunchSelect(const Sizes& sizes, const Selection& selection, int* ids,
                          cudaStream_t stream);
 

@@ -55,7 +55,7 @@ ffi::Error Describe(const Matrix& x, const Packed& gate_up, const Packed& down,
               "the packed experts do not match the tokens or one another");
   GLM_REQUIRE(HasShape(rows, {routes, sizes.hidden}) && HasShape(activations, {routes, width}) &&
                   HasShape(route_map, {sizes.tokens, sizes.top_k}) &&
-                  scratch.element_count() >= size_t(kScratchWords + 2 * routes),
+                  scratch.element_count() >= ScratchWords(sizes),
               "the results of the experts have the wrong shapes");
   const ExpertSet routed = {Data<char>(gate_up), Data<char>(down), scales.typed_data(), width,
                             Data(activations),   Data(rows)};
@@ -65,13 +65,13 @@ ffi::Error Describe(const Matrix& x, const Packed& gate_up, const Packed& down,
 
 ffi::Error Select(cudaStream_t stream, ffi::BufferR2<ffi::F32> logits, Floats bias, Flags valid,
                   ffi::Result<RouteMap> ids, ffi::Result<Floats> weights, bool normalize) {
-  const Sizes sizes = {int(logits.dimensions()[0]), 0, int(logits.dimensions()[1]),
+  const Sizes sizes = {int(logits.dimensions()[0]), 0, int(bias.element_count()),
                        int(ids->dimensions()[1])};
   if (ffi::Error error = CheckRouting(sizes); error.failure()) return error;
-  GLM_REQUIRE(HasShape(bias, {sizes.experts}) && HasShape(valid, {sizes.tokens}) &&
+  GLM_REQUIRE(HasShape(logits, {sizes.tokens, kMaxExperts}) && HasShape(valid, {sizes.tokens}) &&
                   HasShape(*ids, {sizes.tokens, sizes.top_k}) &&
                   HasShape(*weights, {sizes.tokens, sizes.top_k}),
-              "selection takes logits [T, E], bias [E] and valid [T]");
+              "selection takes logits [T, 256], bias [E] and valid [T]");
   const Selection selection = {logits.typed_data(), 1,         bias.typed_data(),
                                valid.typed_data(),  normalize, weights->typed_data()};
   return ToError(LaunchSelect(sizes, selection, ids->typed_data(), stream), "expert selection");
@@ -108,7 +108,7 @@ ffi::Error DecodeBlock(cudaStream_t stream, Matrix x, Flags valid, Bf16s router,
   GLM_REQUIRE(tokens <= kMaxDecodeTokens, "the decode block takes at most 128 tokens");
   GLM_REQUIRE(HasShape(router, {experts, hidden}) && HasShape(bias, {experts}) &&
                   HasShape(valid, {tokens}) && HasShape(*weights, {tokens, top_k}) &&
-                  HasShape(*logits, {kMaxLogitParts, tokens, experts}),
+                  HasShape(*logits, {kMaxLogitParts, tokens, kMaxExperts}),
               "the router does not match the tokens or the experts");
   const int width = shared_activations->dimensions()[1];
   GLM_REQUIRE(

@@ -45,14 +45,15 @@ __global__ __launch_bounds__(kGroupThreads) void GroupKernel(const Sizes sizes, 
   }
   __syncthreads();
 
-  const int rows = expert < kMaxExperts ? cursors[expert] : 0;
-  const int first_row = SumOverLowerExperts(rows, row_totals);
-  int tile = SumOverLowerExperts(CeilDiv(rows, kTileRows), tile_totals);
-  if (expert < kMaxExperts) cursors[expert] = first_row;
-  for (int done = 0; done < rows; done += kTileRows) {
-    grouping.tiles[tile++] = {expert, first_row + done, min(rows - done, kTileRows)};
+  if (expert < kMaxExperts) {
+    const int rows = cursors[expert], first_row = SumOverLowerExperts(rows, row_totals);
+    int tile = SumOverLowerExperts(CeilDiv(rows, kTileRows), tile_totals);
+    cursors[expert] = first_row;
+    for (int done = 0; done < rows; done += kTileRows) {
+      grouping.tiles[tile++] = {expert, first_row + done, min(rows - done, kTileRows)};
+    }
+    if (expert == kMaxExperts - 1) *grouping.tile_count = tile;
   }
-  if (expert == kMaxExperts - 1) *grouping.tile_count = tile;
   __syncthreads();
 
 #pragma unroll 8
@@ -158,7 +159,7 @@ __device__ __forceinline__ void MultiplyTile(const Gemm& gemm, const Tile& tile,
 #pragma unroll
       for (int t = 0; t < 4; ++t) {
         Fragments a;
-        F::Decode(block, t, half, lane, a);
+        F::Dequantize(block, t, half, lane, a);
 #pragma unroll
         for (int j = 0; j < kTokenTiles; ++j) MmaBf16(sums[j][t], a[0], b[j].x, b[j].y);
 #pragma unroll
@@ -166,7 +167,7 @@ __device__ __forceinline__ void MultiplyTile(const Gemm& gemm, const Tile& tile,
       }
     }
   }
-  if (first_n_block + warp < gemm.n_blocks) Store(gemm, tile, n_block, F::kOutputScale, sums);
+  if (first_n_block + warp < gemm.n_blocks) Store(gemm, tile, n_block, F::kDequantizedScale, sums);
 }
 
 // Neighbouring blocks share a tile, and neighbouring tiles an expert, so L2 serves the repeats.
@@ -194,7 +195,7 @@ cudaError_t LaunchPrefillExperts(const Problem& problem, const int* ids, cudaStr
   const Sizes& sizes = problem.sizes;
   const ExpertSet& set = problem.routed;
   const int routes = sizes.tokens * sizes.top_k, max_tiles = routes / kTileRows + sizes.experts;
-  static_assert(1 + kMaxExperts * sizeof(Tile) / sizeof(int) <= kScratchWords);
+  static_assert(1 + kMaxExperts * sizeof(Tile) / sizeof(int) <= kCounterWords);
   const Grouping grouping = {problem.scratch, problem.scratch + 1,
                              reinterpret_cast<Tile*>(problem.scratch + 1 + routes)};
   if (cudaError_t status = Launch(GroupKernel, {1, kGroupThreads}, stream, sizes, ids,

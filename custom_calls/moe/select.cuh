@@ -1,90 +1,137 @@
 // One warp picks one token's experts; one block turns counts by expert into offsets.
 #pragma once
 
+#include <climits>
+
 #include "common/ptx.cuh"
 #include "moe/moe.h"
 
 namespace glm::moe {
 
 inline constexpr int kExpertsPerLane = kMaxExperts / 32;
+inline constexpr int kScanBarrier = 6;
 
-struct Route {
-  int expert;
-  float weight;
+// Lane l looks after experts 8 l to 8 l + 7.
+struct LaneBias {
+  float values[kExpertsPerLane];
+
+  __device__ LaneBias(const float* bias, int experts) {
+#pragma unroll
+    for (int i = 0; i < kExpertsPerLane; ++i) {
+      const int expert = threadIdx.x % 32 * kExpertsPerLane + i;
+      values[i] = expert < experts ? bias[expert] : 0.0f;
+    }
+  }
 };
 
-// Lane k gets the token's k-th best expert. Ties go to the lower id, and the ids are distinct and
-// in range whatever the logits hold. `bias` is the selection's, in any memory space.
-__device__ __forceinline__ Route SelectExperts(const Sizes& sizes, const Selection& selection,
-                                               const float* bias, int token) {
-  const int lane = threadIdx.x % 32;
-  const bool valid = selection.valid[token];
-  float terms[kMaxLogitParts][kExpertsPerLane];
-#pragma unroll
-  for (int part = 0; part < kMaxLogitParts; ++part) {
-    const float* logits = selection.logits + (part * sizes.tokens + token) * sizes.experts + lane;
-#pragma unroll
-    for (int i = 0; i < kExpertsPerLane; ++i) {
-      const bool inside = part < selection.parts && i * 32 + lane < sizes.experts;
-      terms[part][i] = inside ? __ldcg(logits + i * 32) : 0.0f;
-    }
-  }
-
-  // Keys order as the biased scores do. 0 is kept for experts that are absent or already taken.
+struct Picks {
+  // Bit i is the lane's i-th expert.
+  unsigned mask;
   float scores[kExpertsPerLane];
-  uint32_t keys[kExpertsPerLane];
-#pragma unroll
-  for (int i = 0; i < kExpertsPerLane; ++i) {
-    const float logit = (terms[0][i] + terms[1][i]) + (terms[2][i] + terms[3][i]);
-    scores[i] = __fdividef(1.0f, 1.0f + __expf(-logit));
-    keys[i] = 0;
-    if (i * 32 + lane < sizes.experts) {
-      const uint32_t bits = __float_as_uint(scores[i] + bias[i * 32 + lane]);
-      keys[i] = max(bits >> 31 ? ~bits : bits | 0x80000000u, 1u);
-    }
-  }
+};
 
-  Route route = {-1, 0.0f};
-  float total = 0;
-  for (int k = 0; k < sizes.top_k; ++k) {
-    uint32_t best = keys[0];
+// Sorts in descending order, by Batcher's network.
+__device__ __forceinline__ void SortEight(int (&keys)[8]) {
+  constexpr int kPairs[19][2] = {{0, 1}, {2, 3}, {4, 5}, {6, 7}, {0, 2}, {1, 3}, {4, 6},
+                                 {5, 7}, {1, 2}, {5, 6}, {0, 4}, {1, 5}, {2, 6}, {3, 7},
+                                 {2, 4}, {3, 5}, {1, 2}, {3, 4}, {5, 6}};
 #pragma unroll
-    for (int i = 1; i < kExpertsPerLane; ++i) best = max(best, keys[i]);
-    uint32_t candidate = 0;
-    float score = 0;
-#pragma unroll
-    for (int i = kExpertsPerLane - 1; i >= 0; --i) {
-      if (keys[i] == best) candidate = i * 32 + lane, score = scores[i];
-    }
-    const bool leads = best == __reduce_max_sync(~0u, best);
-    const uint32_t winner = __reduce_min_sync(~0u, leads ? candidate : ~0u);
-#pragma unroll
-    for (int i = 0; i < kExpertsPerLane; ++i) {
-      if (i * 32 + lane == winner) keys[i] = 0;
-    }
-    score = __shfl_sync(~0u, score, winner % 32);
-    total += score;
-    if (lane == k) route = {int(winner), score};
+  for (int i = 0; i < 19; ++i) {
+    const int first = keys[kPairs[i][0]], second = keys[kPairs[i][1]];
+    keys[kPairs[i][0]] = max(first, second), keys[kPairs[i][1]] = min(first, second);
   }
-  if (selection.normalize) route.weight /= total + 1e-20f;
-  return valid ? route : Route{-1, 0.0f};
 }
 
-// The sum of `value` over the lower threads, for the first kMaxExperts threads. All of the block
-// calls it. `warp_totals` is shared memory for one value for each 32 experts.
-template <typename T>
-__device__ __forceinline__ T SumOverLowerExperts(T value, T* warp_totals) {
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  T sum = value;
-  if (threadIdx.x < kMaxExperts) {
+// Picks exactly top_k experts whatever the logits hold, or none for padding. Ties go to lower ids.
+__device__ __forceinline__ Picks PickExperts(const Sizes& sizes, const Selection& selection,
+                                             const LaneBias& bias, int token) {
+  const int lane = threadIdx.x % 32;
+  const bool valid = selection.valid[token];
+  float4 terms[kMaxLogitParts][2] = {};
 #pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const T lower = __shfl_up_sync(~0u, sum, distance);
-      if (lane >= distance) sum += lower;
-    }
-    if (lane == 31) warp_totals[warp] = sum;
+  for (int part = 0; part < kMaxLogitParts; ++part) {
+    if (part >= selection.parts) continue;
+    const float4* logits = reinterpret_cast<const float4*>(
+        selection.logits + (part * sizes.tokens + token) * kMaxExperts);
+    terms[part][0] = __ldcg(logits + 2 * lane), terms[part][1] = __ldcg(logits + 2 * lane + 1);
   }
-  __syncthreads();
+
+  // Keys order as the biased scores do. Every caller must get the same ones, so nothing may fuse.
+  Picks picks;
+  int keys[kExpertsPerLane], sorted[kExpertsPerLane];
+#pragma unroll
+  for (int i = 0; i < kExpertsPerLane; ++i) {
+    auto term = [&](int part) { return (&terms[part][i / 4].x)[i % 4]; };
+    const float logit = (term(0) + term(1)) + (term(2) + term(3));
+    picks.scores[i] = __fdividef(1.0f, __fadd_rn(1.0f, __expf(-logit)));
+    const int bits = __float_as_int(__fadd_rn(picks.scores[i], bias.values[i]));
+    const bool exists = lane * kExpertsPerLane + i < sizes.experts;
+    sorted[i] = keys[i] = exists ? bits ^ (bits >> 31 & 0x7fffffff) : INT_MIN;
+  }
+  SortEight(sorted);
+
+  // Each round takes the best key that is left, from the first lane that has it.
+  int last = 0, wins = 0;
+#pragma unroll 1
+  for (int k = 0; k < sizes.top_k; ++k) {
+    last = __reduce_max_sync(~0u, sorted[0]);
+    const unsigned leaders = __ballot_sync(~0u, sorted[0] == last);
+    const bool mine = leaders << (31 - lane) == 1u << 31;
+    wins += mine;
+#pragma unroll
+    for (int i = 0; i < kExpertsPerLane; ++i) {
+      if (mine) sorted[i] = i + 1 < kExpertsPerLane ? sorted[i + 1] : INT_MIN;
+    }
+  }
+  unsigned above = 0, equal = 0;
+#pragma unroll
+  for (int i = 0; i < kExpertsPerLane; ++i) {
+    if (keys[i] > last) above |= 1 << i;
+    if (keys[i] == last) equal |= 1 << i;
+  }
+  unsigned losers = equal;
+  for (int ties = wins - __popc(above); ties > 0; --ties) losers &= losers - 1;
+  picks.mask = valid ? above | (equal ^ losers) : 0;
+  return picks;
+}
+
+// Writes a token's routes in order of id: their weights, and `name(expert)` or -1 to `names`.
+template <typename Name>
+__device__ __forceinline__ void WriteRoutes(const Sizes& sizes, const Selection& selection,
+                                            const Picks& picks, int token, int* names, Name name) {
+  const int lane = threadIdx.x % 32;
+  int route = token * sizes.top_k;
+  if (!__any_sync(~0u, picks.mask) && lane < sizes.top_k) {
+    names[route + lane] = -1, selection.weights[route + lane] = 0;
+  }
+  float total = 0;
+#pragma unroll
+  for (int i = 0; i < kExpertsPerLane; ++i) {
+    if (picks.mask >> i & 1) total += picks.scores[i];
+    route += __popc(__ballot_sync(~0u, picks.mask >> i & 1) & ((1u << lane) - 1));
+  }
+  for (int bit = 1; bit < 32; bit *= 2) total += __shfl_xor_sync(~0u, total, bit);
+  const float scale = selection.normalize ? 1.0f / (total + 1e-20f) : 1.0f;
+#pragma unroll
+  for (int i = 0; i < kExpertsPerLane; ++i) {
+    if (!(picks.mask >> i & 1)) continue;
+    selection.weights[route] = picks.scores[i] * scale;
+    names[route++] = name(lane * kExpertsPerLane + i);
+  }
+}
+
+// The sum of `value` over the lower threads. The block's first kMaxExperts threads call it, with
+// shared memory for one total a warp.
+__device__ __forceinline__ int SumOverLowerExperts(int value, int* warp_totals) {
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  int sum = value;
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int lower = __shfl_up_sync(~0u, sum, distance);
+    if (lane >= distance) sum += lower;
+  }
+  if (lane == 31) warp_totals[warp] = sum;
+  SyncSome(kScanBarrier, kMaxExperts);
 #pragma unroll
   for (int other = 0; other < kMaxExperts / 32; ++other) {
     if (other < warp) sum += warp_totals[other];

@@ -77,8 +77,8 @@ def check_against_numpy(config, format, tokens, backend):
 
     scores = 1 / (1 + np.exp(-x.astype(np.float64) @ weights["gate"].astype(np.float64).T))
     biased, ids = scores + weights["bias"], np.asarray(ids)
-    best = -np.sort(-biased, axis=1)[:, : config.num_experts_per_tok]
-    np.testing.assert_allclose(np.take_along_axis(biased, ids, axis=1), best, atol=5e-6)
+    best = np.sort(biased)[:, -config.num_experts_per_tok :]
+    np.testing.assert_allclose(np.sort(np.take_along_axis(biased, ids, axis=1)), best, atol=5e-6)
     picked = np.take_along_axis(scores, ids, axis=1)
     if config.norm_topk_prob:
         picked /= picked.sum(axis=1, keepdims=True)

@@ -24,10 +24,11 @@ BLOCK = 64
 _NVFP4_VALUES, _FP8_VALUES = 512, 1024
 _FORMATS: dict[int, ExpertFormat] = {576: "nvfp4", 1032: "fp8", 4096: "dense"}
 
-# Where the 8 E2M1 codes of a word keep their bits. Even columns are in the low 16 bits and odd ones
-# in the high, placed so that a shift and a mask turn a pair into two BF16 values.
-_SIGN_BIT = np.array([15, 31, 12, 28, 13, 29, 14, 30], np.uint32)
-_MAGNITUDE_BIT = np.array([6, 22, 3, 19, 0, 16, 9, 25], np.uint32)
+# Where the 8 E2M1 codes of a word keep their two low bits, their third bit and their sign. They are
+# placed so that a rotation and a mask turn two neighbouring columns into two BF16 values.
+_LOW_BITS = np.array([6, 22, 9, 25, 12, 28, 3, 19], np.uint32)
+_THIRD_BIT = np.array([8, 24, 11, 27, 14, 30, 0, 16], np.uint32)
+_SIGN_BIT = np.array([15, 31, 18, 2, 21, 5, 1, 17], np.uint32)
 
 # A block's [N/64, 64, K/64, columns] is split into the first axes, and stored as the second.
 _Order = tuple[str, str]
@@ -113,7 +114,8 @@ def _pack_nvfp4(values: tuple[jax.Array, ...], scales: tuple[jax.Array, ...]) ->
     words = jnp.zeros_like(nibbles)
     for column in range(8):
         code = nibbles >> 4 * column
-        words |= (code & 7) << _MAGNITUDE_BIT[column] | (code >> 3 & 1) << _SIGN_BIT[column]
+        words |= (code & 3) << _LOW_BITS[column] | (code >> 2 & 1) << _THIRD_BIT[column]
+        words |= (code >> 3 & 1) << _SIGN_BIT[column]
     scale_bytes = _arrange(_merge(scales, BLOCK // NVFP4_BLOCK), _NVFP4_SCALE_ORDER)
     return jnp.concatenate([_arrange(words, _NVFP4_ORDER), _to_words(scale_bytes)], axis=-1)
 
@@ -125,10 +127,11 @@ def _nvfp4_planes(blocks: jax.Array) -> jax.Array:
     scales = jnp.repeat(scales.astype(jnp.float32), 2, axis=1)
     # Without the barrier, XLA repeats the shuffles above for each of a word's 8 values.
     words, scales = jax.lax.optimization_barrier((words, scales))
-    code = (words >> _MAGNITUDE_BIT[:, None, None] & 7).astype(jnp.int32).astype(jnp.float32)
+    low, third, sign = (words >> at[:, None, None] for at in (_LOW_BITS, _THIRD_BIT, _SIGN_BIT))
+    step = (low & 3).astype(jnp.int32).astype(jnp.float32)
     # Codes 0 to 7 mean 0, 0.5, 1, 1.5, 2, 3, 4, 6.
-    value = jnp.where(code < 4, code / 2, jnp.where(code < 7, code - 2, 6)) * scales
-    return jnp.where(words >> _SIGN_BIT[:, None, None] & 1 == 1, -value, value)
+    value = jnp.where(third & 1 == 0, step / 2, jnp.where(step < 3, step + 2, 6)) * scales
+    return jnp.where(sign & 1 == 1, -value, value)
 
 
 def _pack_fp8(values: tuple[jax.Array, ...], scales: tuple[jax.Array, ...]) -> jax.Array:

@@ -10,12 +10,12 @@ from glm_jax._src.ops.backend import Backend
 from glm_jax._src.ops.expert_layout import BLOCK, Experts, SharedExpert, project, unpack_dense
 from glm_jax._src.ops.linear import gated_mlp, require_bfloat16, swiglu
 from glm_jax._src.ops.moe_output import UnfinalizedMoEOutput
-from glm_jax._src.ops.router import Router, require_kernel_sizes, route
+from glm_jax._src.ops.router import MAX_KERNEL_EXPERTS, Router, require_kernel_sizes, route
 
 # Up to here one streaming kernel runs the whole block. Above, a grouped GEMM takes over.
 MAX_DECODE_TOKENS = 128
-# Bounds the scratch of either path; the handlers check it.
-_SCRATCH_WORDS = 2048
+# Sizes of scratch, which the handlers check.
+_COUNTER_WORDS = 2048
 _MAX_LOGIT_PARTS = 4
 _REFERENCE_TILE = 128
 
@@ -55,7 +55,7 @@ def routed_experts(
         jax.ShapeDtypeStruct((ids.size, x.shape[1]), x.dtype),
         jax.ShapeDtypeStruct(ids.shape, jnp.int32),
         jax.ShapeDtypeStruct((ids.size, experts.width), x.dtype),
-        jax.ShapeDtypeStruct((_SCRATCH_WORDS + 2 * ids.size,), jnp.int32),
+        _scratch(x, ids.shape[1]),
     )
     rows, route_map, _, _ = native.cuda_call("glm_routed_experts", results)(x, ids, *experts)
     return rows, route_map
@@ -74,13 +74,18 @@ def _decode_block(
         jax.ShapeDtypeStruct(x.shape, x.dtype),
         jax.ShapeDtypeStruct((routes, experts.width), x.dtype),
         jax.ShapeDtypeStruct((tokens, shared.down.shape[1] * BLOCK), x.dtype),
-        jax.ShapeDtypeStruct((_MAX_LOGIT_PARTS, tokens, len(router.bias)), jnp.float32),
-        jax.ShapeDtypeStruct((_SCRATCH_WORDS + 2 * routes,), jnp.int32),
+        jax.ShapeDtypeStruct((_MAX_LOGIT_PARTS, tokens, MAX_KERNEL_EXPERTS), jnp.float32),
+        _scratch(x, router.top_k),
     )
     rows, weights, route_map, shared_output, *_ = native.cuda_call("glm_moe_decode", results)(
         x, valid, router.weight, router.bias, *experts, *shared, normalize=router.normalize
     )
     return UnfinalizedMoEOutput(rows, weights, route_map), shared_output
+
+
+def _scratch(x: jax.Array, top_k: int) -> jax.ShapeDtypeStruct:
+    per_token = x.shape[1] // 2 if len(x) <= MAX_DECODE_TOKENS else 2 * top_k
+    return jax.ShapeDtypeStruct((_COUNTER_WORDS + len(x) * per_token,), jnp.int32)
 
 
 def _require_kernel(x: jax.Array, experts: Experts, top_k: int) -> None:

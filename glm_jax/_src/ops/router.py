@@ -24,7 +24,7 @@ class Router(NamedTuple):
 def route(
     x: jax.Array, valid: jax.Array, router: Router, *, backend: Backend
 ) -> tuple[jax.Array, jax.Array]:
-    """Expert ids, int32 [T, top_k], best first, and their float32 weights before routed scaling.
+    """Expert ids, int32 [T, top_k], ascending, and their float32 weights before routed scaling.
 
     Ties go to the lower id. A row that is not `valid` gets ids -1 and weights 0.
     """
@@ -35,6 +35,7 @@ def route(
     shape = (x.shape[0], router.top_k)
     results = (jax.ShapeDtypeStruct(shape, jnp.int32), jax.ShapeDtypeStruct(shape, jnp.float32))
     select = native.cuda_call("glm_select_experts", results)
+    logits = jnp.pad(logits, ((0, 0), (0, MAX_KERNEL_EXPERTS - logits.shape[1])))
     ids, weights = select(logits, router.bias, valid, normalize=router.normalize)
     return ids, weights
 
@@ -51,7 +52,7 @@ def _select_reference(
     logits: jax.Array, valid: jax.Array, router: Router
 ) -> tuple[jax.Array, jax.Array]:
     scores = jax.nn.sigmoid(logits)
-    _, ids = jax.lax.top_k(scores + router.bias, router.top_k)
+    ids = jnp.sort(jax.lax.top_k(scores + router.bias, router.top_k)[1], axis=1)
     weights = jnp.take_along_axis(scores, ids, axis=1, mode="clip")
     if router.normalize:
         weights /= weights.sum(axis=1, keepdims=True) + 1e-20
