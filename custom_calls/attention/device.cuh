@@ -1,11 +1,17 @@
 // Small device functions that the attention kernels share.
 #pragma once
 
+#include <cstdlib>
 #include <cstring>
 
 #include "attention/kernels.h"
 #include "common/launch.cuh"
 #include "common/ptx.cuh"
+
+#ifndef STAMP
+#define STAMP(i)
+#define STAMPK(k, i)
+#endif
 
 namespace glm::attention {
 
@@ -15,6 +21,11 @@ inline constexpr float kLogZero = -1e30f;
 
 __host__ __device__ constexpr int CeilDiv(int a, int b) { return (a + b - 1) / b; }
 __host__ __device__ constexpr int RoundUp(int a, int b) { return CeilDiv(a, b) * b; }
+
+inline int Knob(const char* name, int fallback) {
+  const char* value = std::getenv(name);
+  return value ? std::atoi(value) : fallback;
+}
 
 // Launches a kernel beside which the next one of the chain may start.
 template <typename Kernel, typename... Args>
@@ -61,15 +72,51 @@ struct Operands {
   }
 };
 
-// The two E4M3 codes in the low half of `codes`, in half precision.
-__device__ __forceinline__ uint32_t WidenE4m3(uint32_t codes) {
-  return BitCast<uint32_t>(__nv_cvt_fp8x2_to_halfraw2(uint16_t(codes), __NV_E4M3));
+// Two of four E4M3 codes, in half precision. Unlike a shift, picking a half costs no instruction.
+__device__ __forceinline__ uint32_t WidenCodes(__half two) {
+  return BitCast<uint32_t>(__nv_cvt_fp8x2_to_halfraw2(BitCast<uint16_t>(two), __NV_E4M3));
+}
+__device__ __forceinline__ uint32_t WidenLow(uint32_t codes) {
+  return WidenCodes(__low2half(BitCast<__half2>(codes)));
+}
+__device__ __forceinline__ uint32_t WidenHigh(uint32_t codes) {
+  return WidenCodes(__high2half(BitCast<__half2>(codes)));
+}
+
+// Sixteen rows times eight tokens over 32 columns. A lane gives eight adjacent columns of rows
+// `lane / 4` and `lane / 4 + 8` and of token `lane / 4`: a sum does not mind their order.
+__device__ __forceinline__ void MmaEightColumns(float (&sums)[4], uint4 upper, uint4 lower,
+                                                uint4 x) {
+  const uint32_t left[4] = {upper.x, lower.x, upper.y, lower.y};
+  const uint32_t right[4] = {upper.z, lower.z, upper.w, lower.w};
+  MmaBf16(sums, left, x.x, x.y);
+  MmaBf16(sums, right, x.z, x.w);
+}
+
+// WaitForCopies for a count known only at run time.
+template <int kMost>
+__device__ __forceinline__ void WaitForCopiesBut(int pending) {
+  if (kMost == 0 || pending >= kMost) return WaitForCopies<kMost>();
+  if constexpr (kMost > 0) WaitForCopiesBut<kMost - 1>(pending);
 }
 
 __device__ __forceinline__ float WarpSum(float value) {
 #pragma unroll
   for (int bit = 16; bit; bit >>= 1) value += __shfl_xor_sync(kAllLanes, value, bit);
   return value;
+}
+
+// Adds up four floats at the same place in the shared memory of the cluster's blocks.
+template <int kBlocks>
+__device__ __forceinline__ float4 SumOverCluster(const float* shared) {
+  float4 terms[kBlocks], sum = {};
+#pragma unroll
+  for (int block = 0; block < kBlocks; ++block)
+    terms[block] = Load<float4>(InClusterBlock(shared, block));
+#pragma unroll
+  for (const float4& term : terms)
+    sum.x += term.x, sum.y += term.y, sum.z += term.z, sum.w += term.w;
+  return sum;
 }
 
 // A token's number of positions, itself included; 0 for padding.

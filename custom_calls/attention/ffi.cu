@@ -57,6 +57,13 @@ class Extras {
   size_t next_operand_ = 0, next_result_ = 0;
 };
 
+cudaError_t Project(const ProjectionParams& p, bool overlap, cudaStream_t stream) {
+  if (p.tokens <= kMaxProjectedTokens) return LaunchProjection(p, overlap, stream);
+  LinearArgs args = {p.x, p.weights, p.out, p.tokens, p.rows, p.depth};
+  args.x_stride = p.x_stride, args.overlap = overlap;
+  return LaunchLinear(args, stream);
+}
+
 // Scores and selects for as many tokens at a time as the score buffer has rows.
 ffi::Error RunIndexer(const PrepareParams& prepared, int group, int topk, Pages keys,
                       const ffi::AnyBuffer& scores, int* selection, cudaStream_t stream,
@@ -121,7 +128,8 @@ ffi::Error Attention(cudaStream_t stream, Ints positions, Ints slots, Ints cache
   prepare.latents = PagesIn(*latents);
   prepare.absorbed = Data<Bf16>(*absorbed), prepare.query_scales = query_scales->typed_data();
 
-  LinearArgs output = {};
+  ProjectionParams output = {};
+  const bool overlap = projects && count <= kMaxProjectedTokens;
   auto take_products = [&](const ffi::AnyBuffer& down, const ffi::AnyBuffer& queries) {
     prepare.down = Data<Bf16>(down), prepare.down_stride = Size(down, 1);
     prepare.queries = Data<Bf16>(queries), prepare.query_stride = Size(queries, 1);
@@ -131,32 +139,28 @@ ffi::Error Attention(cudaStream_t stream, Ints positions, Ints slots, Ints cache
     const ffi::AnyBuffer query_weights = extras.Operand(), output_weights = extras.Operand();
     const ffi::AnyBuffer down = extras.Result(), queries = extras.Result();
     take_products(down, queries);
-    LinearArgs first = {Data<Bf16>(x), Data<Bf16>(down_weights), Data<Bf16>(down),
-                        count,         prepare.down_stride,      Size(x, 1)};
-    first.prefetch = query_weights.untyped_data();
-    first.prefetch_bytes = size_t(prepare.query_stride) * query_rank * 2 / 32 * tuning[0];
-    GLM_LAUNCH(LaunchLinear(first, stream));
-    LinearArgs second = {prepare.down, Data<Bf16>(query_weights), Data<Bf16>(queries),
-                         count,        prepare.query_stride,      query_rank};
-    second.x_stride = prepare.down_stride, second.overlap = tuning[7] >> 1 & 1;
-    GLM_LAUNCH(LaunchLinear(second, stream));
-    output = {Data<Bf16>(*values),         Data<Bf16>(output_weights),
-              Data<Bf16>(extras.Result()), count,
-              Size(output_weights, 0),     Size(output_weights, 1)};
-    output.overlap = tuning[7] >> 7 & 1;
+    GLM_LAUNCH(
+        Project({count, prepare.down_stride, Size(x, 1), Data<Bf16>(x), Size(x, 1),
+                 Data<Bf16>(down_weights), Data<Bf16>(down), 3, 2, count <= 16 ? 112 : 80, 0, 3},
+                false, stream));
+    GLM_LAUNCH(
+        Project({count, prepare.query_stride, query_rank, prepare.down, prepare.down_stride,
+                 Data<Bf16>(query_weights), Data<Bf16>(queries), indexes ? 4 : 2, 1, 140, 1, 99},
+                true, stream));
+    output = {count,
+              Size(output_weights, 0),
+              Size(output_weights, 1),
+              Data<Bf16>(*values),
+              Size(output_weights, 1),
+              Data<Bf16>(output_weights),
+              Data<Bf16>(extras.Result()),
+              3,
+              1,
+              170};
   } else {
     const ffi::AnyBuffer down = extras.Operand(), queries = extras.Operand();
     take_products(down, queries);
   }
-  int prefetched = 0;
-  auto prefetch = [&](int parts) {
-    const int stride = output.k * 2, bytes = stride / 32 / 16 * 16 * parts;
-    prefetched += bytes;
-    return Prefetch{reinterpret_cast<const char*>(output.w) + prefetched - bytes, output.n, stride,
-                    bytes};
-  };
-  prepare.prefetch = prefetch(tuning[1]);
-
   const ffi::AnyBuffer selector = extras.Operand();
   SparseAttentionParams attend = {};
   if (indexes) {
@@ -169,13 +173,13 @@ ffi::Error Attention(cudaStream_t stream, Ints positions, Ints slots, Ints cache
     prepare.index_queries = Data<uint32_t>(extras.Result());
     prepare.head_weights = Data<float>(extras.Result());
     attend.selection = Data<int>(selection), attend.topk = Size(selection, 1);
-    GLM_LAUNCH(LaunchPrepare(prepare, projects && tuning[7] >> 2 & 1, stream));
+    GLM_LAUNCH(LaunchPrepare(prepare, overlap, stream));
     ffi::Error error = RunIndexer(prepare, group, attend.topk, PagesIn(keys), extras.Result(),
                                   Data<int>(selection), stream, tuning);
     if (error.failure()) return error;
   } else {
     attend.selection = Data<int>(selector), attend.topk = Size(selector, 1);
-    GLM_LAUNCH(LaunchPrepare(prepare, projects && tuning[7] >> 2 & 1, stream));
+    GLM_LAUNCH(LaunchPrepare(prepare, overlap, stream));
   }
 
   attend.queries = prepare.absorbed, attend.query_scales = prepare.query_scales;
@@ -183,13 +187,13 @@ ffi::Error Attention(cudaStream_t stream, Ints positions, Ints slots, Ints cache
   attend.latents = prepare.latents;
   attend.selection_is_ready = !indexes;
   attend.partials = PartialsIn(*partials, *log_sums);
-  attend.prefetch = prefetch(tuning[2]);
+
   attend.early = tuning[4];
   GLM_LAUNCH(LaunchSparseAttention(attend, tuning[7] >> 5 & 1, stream));
-  GLM_LAUNCH(LaunchValues({attend.partials, nope, prepare.value_width, prepare.kv_up,
-                           Data<Bf16>(*values), prefetch(tuning[3])},
-                          tuning[7] >> 6 & 1, stream));
-  if (projects) GLM_LAUNCH(LaunchLinear(output, stream));
+  GLM_LAUNCH(
+      LaunchValues({attend.partials, nope, prepare.value_width, prepare.kv_up, Data<Bf16>(*values)},
+                   tuning[7] >> 6 & 1, stream));
+  if (projects) GLM_LAUNCH(Project(output, true, stream));
   return ffi::Error::Success();
 }
 

@@ -66,8 +66,8 @@ __device__ __forceinline__ float2 ScorePage(const Query& query, const char* page
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           if constexpr (kFp8) {
-            MmaF16(products[half], query.fragments[half][part * 4 + i], WidenE4m3(keys[i]),
-                   WidenE4m3(keys[i] >> 16));
+            MmaF16(products[half], query.fragments[half][part * 4 + i], WidenLow(keys[i]),
+                   WidenHigh(keys[i]));
           } else {
             MmaBf16(products[half], query.fragments[half][part * 2 + i], keys[2 * i],
                     keys[2 * i + 1]);
@@ -99,6 +99,7 @@ __device__ __forceinline__ float2 ScorePage(const Query& query, const char* page
 
 template <bool kFp8>
 __global__ void __launch_bounds__(kMaxGroup * 32, 2) IndexScores(const IndexScoreParams p) {
+  STAMP(0);
   LetNextKernelStart();
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int first_token = blockIdx.y * p.group, token = first_token + warp;
@@ -123,6 +124,7 @@ __global__ void __launch_bounds__(kMaxGroup * 32, 2) IndexScores(const IndexScor
                    kPageSize * kIndexRowBytes<kFp8>);
   }
   WaitForPreviousKernel();
+  STAMP(1);
 
   Query query = {};
   if (own_pages > split) {
@@ -163,6 +165,7 @@ __global__ void __launch_bounds__(kMaxGroup * 32, 2) IndexScores(const IndexScor
     for (int page = split, stage = 0; page < end; page += splits, stage = (stage + 1) % kStages) {
       WaitForCopies<kStages - 2>();
       __syncthreads();
+      if (page == split) STAMP(2);
       fetch((stage + kStages - 1) % kStages);
       if (page < own_end) {
         Store(scores + page * kPageSize,
@@ -171,6 +174,7 @@ __global__ void __launch_bounds__(kMaxGroup * 32, 2) IndexScores(const IndexScor
     }
     __syncthreads();
   }
+  STAMP(3);
 }
 
 }  // namespace

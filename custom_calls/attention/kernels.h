@@ -20,7 +20,7 @@ inline constexpr int kKeyWidth = kLatent + kRotary;
 inline constexpr int kIndexHeads = 32;
 inline constexpr int kIndexWidth = 128;
 inline constexpr int kMaxSelected = 2048;
-inline constexpr int kMaxHeadWidth = 512;
+inline constexpr int kMaxHeadWidth = 256;
 
 // Row layouts are those of ops/paged_cache.py.
 inline constexpr int kScaleField = 16;
@@ -52,7 +52,21 @@ struct Prefetch {
   int bytes = 0;
 };
 
+// out[tokens, rows] = x[tokens, depth] times the transpose of weights[rows, depth].
+inline constexpr int kMaxProjectedTokens = 32;
+struct ProjectionParams {
+  int tokens, rows, depth;  // `rows` is a multiple of 4 and `depth` of 8.
+  const Bf16* x;
+  int x_stride;
+  const Bf16* weights;
+  Bf16* out;
+  int row_tiles, splits, stages, id, trigger, pace;
+  Prefetch prefetch;
+};
+cudaError_t LaunchProjection(const ProjectionParams& params, bool overlap, cudaStream_t stream);
+
 // Norms, rotates and caches each token's keys, and turns its queries into absorbed form.
+// With `overlap`, only `queries` may still be in the making when it starts.
 struct PrepareParams {
   Tokens tokens;
   int heads, query_rank, nope, value_width;
@@ -128,7 +142,7 @@ struct ValueParams {
   int nope, value_width;
   const Bf16* kv_up;
   Bf16* values;  // [T, heads * value_width]
-  Prefetch prefetch;
+  int late;
 };
 cudaError_t LaunchValues(const ValueParams& params, bool overlap, cudaStream_t stream);
 

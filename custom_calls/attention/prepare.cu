@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "attention/head_product.cuh"
+#include "attention/device.cuh"
 
 namespace glm::attention {
 namespace {
@@ -11,6 +11,8 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kSliceColumns = 64;
 constexpr int kSlices = kLatent / kSliceColumns;
+constexpr int kSliceStride = kSliceColumns + 8;
+constexpr int kTokenTile = 32;
 constexpr int kMaxTokenGroups = 8;
 
 // Turns the pair that a lane holds.
@@ -85,7 +87,6 @@ __device__ void CacheLatent(const PrepareParams& p, const Bf16* down, int row, R
                             int lane) {
   float2 latent[kLatent / 64], gain[kLatent / 64], rotary[1];
   LoadPairs(gain, p.norms, lane);
-  WaitForPreviousKernel();
   LoadPairs(latent, down, lane);
   LoadPairs(rotary, down + kLatent, lane);
   const float factor = InverseRms(latent, p.eps);
@@ -105,7 +106,6 @@ __device__ void CacheIndexKey(const PrepareParams& p, const Bf16* down, int row,
   float2 key[2], gain[2], bias[2];
   LoadPairs(gain, p.norms + kLatent, lane);
   LoadPairs(bias, p.norms + kLatent + kIndexWidth, lane);
-  WaitForPreviousKernel();
   LoadPairs(key, down, lane);
   const float mean = WarpSum(key[0].x + key[0].y + key[1].x + key[1].y) / kIndexWidth;
 #pragma unroll
@@ -121,7 +121,6 @@ __device__ void CacheIndexKey(const PrepareParams& p, const Bf16* down, int row,
 
 __device__ void MeasureQueryNorm(const PrepareParams& p, const Bf16* down, int token, int lane) {
   constexpr int kBatch = 8;
-  WaitForPreviousKernel();
   float squares = 0;
   for (int first = lane * 8; first < p.query_rank; first += kBatch * 256) {
     uint4 chunks[kBatch] = {};
@@ -143,12 +142,14 @@ __device__ void MeasureQueryNorm(const PrepareParams& p, const Bf16* down, int t
   if (lane == 0) p.query_scales[token] = rsqrtf(squares / p.query_rank + p.eps);
 }
 
-__device__ void RotateQueries(const PrepareParams& p, int token, Rotation rotate, int lane) {
-  constexpr int kBatch = 16;
+__device__ void RotateQueries(const PrepareParams& p, int token, int quarter, Rotation rotate,
+                              int lane) {
+  constexpr int kBatch = 4;
   const Bf16* from = p.queries + size_t(token) * p.query_stride + p.nope + lane * 2;
   Bf16* to = p.absorbed + size_t(token) * p.heads * kKeyWidth + kLatent + lane * 2;
   WaitForPreviousKernel();
-  for (int first = 0; first < p.heads; first += kBatch) {
+#pragma unroll 1
+  for (int first = quarter * kBatch; first < p.heads; first += 4 * kBatch) {
     uint32_t pairs[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
@@ -162,19 +163,19 @@ __device__ void RotateQueries(const PrepareParams& p, int token, Rotation rotate
   }
 }
 
-// Takes eight heads. The query norm's factor is left out: it changes no token's ranking.
+// Takes four heads. The query norm's factor is left out: it changes no token's ranking.
 template <bool kFp8>
 __device__ void RotateIndexQueries(const PrepareParams& p, const Bf16* head_weights, int token,
                                    int first_head, Rotation rotate, int lane) {
   const Bf16* from = p.queries + size_t(token) * p.query_stride + p.heads * (p.nope + kRotary);
   uint32_t* to = p.index_queries + size_t(token) * (kIndexHeads * kIndexWidth / 2);
+  float weight = __bfloat162float(head_weights[first_head + lane % 4]);
   WaitForPreviousKernel();
-  float2 heads[8][2];
+  float2 heads[4][2];
 #pragma unroll
-  for (int i = 0; i < 8; ++i) LoadPairs(heads[i], from + (first_head + i) * kIndexWidth, lane);
-  float weight = __bfloat162float(head_weights[first_head + lane % 8]);
+  for (int i = 0; i < 4; ++i) LoadPairs(heads[i], from + (first_head + i) * kIndexWidth, lane);
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
+  for (int i = 0; i < 4; ++i) {
     heads[i][0] = rotate(heads[i][0]);
     // Moving a head's size into its weight keeps the query within half precision's range.
     const float scale = WarpScale(heads[i], 1.f), inverse = InversePowerOfTwo(scale);
@@ -185,91 +186,109 @@ __device__ void RotateIndexQueries(const PrepareParams& p, const Bf16* head_weig
           Operands<kFp8>::Pack(heads[i][j].x * inverse, heads[i][j].y * inverse);
     }
   }
-  if (lane < 8) p.head_weights[token * kIndexHeads + first_head + lane] = weight;
+  if (lane < 4) p.head_weights[token * kIndexHeads + first_head + lane] = weight;
 }
 
 template <bool kFp8>
-__device__ void PrepareToken(const PrepareParams& p, int token) {
+__device__ void PrepareToken(const PrepareParams& p, int token, bool index_queries) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const Bf16* down = p.down + size_t(token) * p.down_stride;
   const Bf16* index_inputs = down + p.query_rank + kKeyWidth;
   const Rotation rotate(p, token, lane);
   const int row = p.tokens.cache_rows[token];
   const bool writes = row >= 0 && row < p.latents.rows;
-  if (warp == 0) {
+  if (index_queries) {
+    RotateIndexQueries<kFp8>(p, index_inputs + kIndexWidth, token, warp * 4, rotate, lane);
+  } else if (warp < 4) {
+    RotateQueries(p, token, warp, rotate, lane);
+  } else if (warp == 4) {
     MeasureQueryNorm(p, down, token, lane);
-  } else if (warp == 1) {
-    RotateQueries(p, token, rotate, lane);
-  } else if (warp == 2) {
-    if (writes) CacheLatent<kFp8>(p, down + p.query_rank, row, rotate, lane);
-  } else if (warp == 3) {
-    if (writes && p.index_keys) CacheIndexKey<kFp8>(p, index_inputs, row, rotate, lane);
-  } else if (p.index_keys) {
-    RotateIndexQueries<kFp8>(p, index_inputs + kIndexWidth, token, (warp - 4) * 8, rotate, lane);
+  } else if (warp == 5 && writes) {
+    CacheLatent<kFp8>(p, down + p.query_rank, row, rotate, lane);
+  } else if (warp == 6 && writes && p.index_keys) {
+    CacheIndexKey<kFp8>(p, index_inputs, row, rotate, lane);
   }
 }
 
+// A block multiplies by 64 columns of one head's Wk, and a warp takes half of them for 8 tokens.
 __device__ void AbsorbKeyWeights(const PrepareParams& p, int block, int token_groups) {
+  constexpr int kMaxParts = kMaxHeadWidth / 32;
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int column = block % kSlices * kSliceColumns, head = block / kSlices % p.heads;
-  const int depth = RoundUp(p.nope, 32), x_stride = depth + kRowPadding;
-  constexpr int kWeightStride = kSliceColumns + kRowPadding;
   Bf16* weights = SharedMemory<Bf16>();
-  Bf16* x = weights + depth * kWeightStride;
 
-  // Eight threads copy each row, of the weights and of the queries.
+  // Each 32 rows are reordered, so that a lane's eight adjacent query values meet the right ones.
   const int row = threadIdx.x / 8, offset = threadIdx.x % 8 * 8;
-  const Bf16* key_up = p.kv_up + size_t(head) * (p.nope + p.value_width) * kLatent + column;
-  for (int k = row; k < depth; k += kThreads / 8) {
-    CopyAsync16(weights + k * kWeightStride + offset,
-                key_up + min(k, p.nope - 1) * kLatent + offset, k < p.nope);
+  const int place = row % 8 / 2 * 8 + row / 8 * 2 + row % 2;
+  const Bf16* key_up = p.kv_up + head * (p.nope + p.value_width) * kLatent + column + offset;
+  for (int k = 0; k < p.nope; k += 32) {
+    CopyAsync16(weights + (k + place) * kSliceStride + offset,
+                key_up + min(k + row, p.nope - 1) * kLatent, k + row < p.nope);
   }
-  WaitForPreviousKernel();
+  CommitCopies();
+  WaitForCopies<0>();
+  __syncthreads();
 
-  for (int first = block / (kSlices * p.heads) * kHeadTokenTile; first < p.tokens.count;
-       first += token_groups * kHeadTokenTile) {
-    const int tokens = min(kHeadTokenTile, p.tokens.count - first);
-    const Bf16* query =
-        p.queries + size_t(first + row) * p.query_stride + head * (p.nope + kRotary);
-    for (int k = offset; k < depth && row < tokens; k += 64) {
-      CopyAsync16(x + row * x_stride + k, query + k, k < p.nope);
+  const Bf16* fragments =
+      weights + (lane / 16 * 8 + lane % 8) * kSliceStride + warp % 2 * 32 + lane / 8 % 2 * 8;
+  const Bf16* queries = p.queries + head * (p.nope + kRotary) + lane % 4 * 8;
+  Bf16* to = p.absorbed + head * kKeyWidth + column + warp % 2 * 32 + lane % 4 * 2;
+  int first = block / (kSlices * p.heads) * kTokenTile + warp / 2 * 8;
+  WaitForPreviousKernel();
+  STAMP(1);
+#pragma unroll 1
+  for (; first < p.tokens.count; first += token_groups * kTokenTile) {
+    const size_t token = min(first + lane / 4, p.tokens.count - 1);
+    uint4 x[kMaxParts] = {};
+#pragma unroll
+    for (int part = 0; part < kMaxParts; ++part) {
+      if (part * 32 + lane % 4 * 8 < p.nope)
+        x[part] = Load<uint4>(queries + token * p.query_stride + part * 32);
     }
-    CommitCopies();
-    WaitForCopies<0>();
-    __syncthreads();
-    Bf16* to = p.absorbed + (size_t(first) * p.heads + head) * kKeyWidth + column;
-    HeadProduct<true>(x, x_stride, tokens, weights, kWeightStride, kSliceColumns, depth,
-                      [&](int token, int at, uint32_t pair) {
-                        Store(to + token * p.heads * kKeyWidth + at, pair);
-                      });
-    __syncthreads();
+    float sums[2][4] = {};
+#pragma unroll
+    for (int part = 0; part < kMaxParts; ++part) {
+      if (part * 32 >= p.nope) break;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        uint32_t a[4];
+        LoadMatricesTransposed(a, fragments + (part * 32 + i / 2 * 16) * kSliceStride + i % 2 * 16);
+        MmaBf16(sums[i % 2], a, i / 2 ? x[part].z : x[part].x, i / 2 ? x[part].w : x[part].y);
+      }
+    }
+    STAMP(2);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t pair =
+          TransposeMatrix(PackBf16(sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]));
+      if (first + lane / 4 < p.tokens.count) Store(to + token * p.heads * kKeyWidth + i * 8, pair);
+    }
   }
 }
 
 template <bool kFp8>
 __global__ void __launch_bounds__(kThreads, 4)
-    PrepareAttention(const __grid_constant__ PrepareParams p, int token_groups) {
+    PrepareAttention(const __grid_constant__ PrepareParams p, int token_blocks, int token_groups) {
+  STAMP(0);
   LetNextKernelStart();
-  const int absorbing_blocks = token_groups * p.heads * kSlices;
-  if (blockIdx.x < absorbing_blocks) {
-    AbsorbKeyWeights(p, blockIdx.x, token_groups);
+  if (blockIdx.x < token_blocks) {
+    PrepareToken<kFp8>(p, blockIdx.x % p.tokens.count, blockIdx.x >= p.tokens.count);
+    STAMP(4);
   } else {
-    PrepareToken<kFp8>(p, blockIdx.x - absorbing_blocks);
+    AbsorbKeyWeights(p, blockIdx.x - token_blocks, token_groups);
+    STAMP(3);
   }
-  StartPrefetch(p.prefetch);
 }
 
 }  // namespace
 
 cudaError_t LaunchPrepare(const PrepareParams& p, bool overlap, cudaStream_t stream) {
-  static_assert(kThreads / 8 == kHeadTokenTile);
-  const int token_groups = std::min(CeilDiv(p.tokens.count, kHeadTokenTile), kMaxTokenGroups);
-  const int depth = RoundUp(p.nope, 32);
-  const int x_rows = std::min(kHeadTokenTile, RoundUp(p.tokens.count, 16));
-  const size_t shared =
-      (depth * (kSliceColumns + kRowPadding) + x_rows * (depth + kRowPadding)) * sizeof(Bf16);
-  const dim3 grid(token_groups * p.heads * kSlices + p.tokens.count);
+  const int token_blocks = p.tokens.count * (p.index_keys ? 2 : 1);
+  const int token_groups = std::min(CeilDiv(p.tokens.count, kTokenTile), kMaxTokenGroups);
+  const size_t shared = RoundUp(p.nope, 32) * kSliceStride * sizeof(Bf16);
+  const dim3 grid(token_blocks + token_groups * p.heads * kSlices);
   return LaunchLink(p.latents.fp8 ? PrepareAttention<true> : PrepareAttention<false>,
-                    {grid, dim3(kThreads), shared, overlap}, stream, p, token_groups);
+                    {grid, dim3(kThreads), shared, overlap}, stream, p, token_blocks, token_groups);
 }
 
 }  // namespace glm::attention

@@ -1,7 +1,9 @@
 // Attention of 16 heads over a run of one token's selected rows, each gathered once.
 //
-// The heads are the 16 rows of an mma, so none is padding on a rank of four. For the scores each
-// warp takes a quarter of a tile's keys, and for the output a quarter of the latent's columns.
+// The heads are the 16 rows of an mma, so none is padding on a rank of four. A tile of 64 keys goes
+// through three phases, each spread over all 16 warps, because in decode the time is that of the
+// longest warp: a warp scores 16 keys on a quarter of the columns, then takes the softmax of one
+// head, then sums 32 columns of the values.
 
 #include <algorithm>
 
@@ -10,329 +12,321 @@
 namespace glm::attention {
 namespace {
 
-constexpr int kWarps = 4;
-constexpr int kThreads = kWarps * 32;
 constexpr int kHeadTile = 16;
-constexpr int kQueryStride = 2 * kKeyWidth + 16;
-constexpr int kQueryBytes = kHeadTile * kQueryStride;
-constexpr int kQuerySteps = kKeyWidth / 16;
-constexpr int kLatentSteps = kLatent / 16;
+constexpr int kWarps = kHeadTile;
+constexpr int kThreads = kWarps * 32;
+constexpr int kTileKeys = 64;
+constexpr int kMaxStages = 4;
+constexpr int kQuarters = 4;
+// A quarter is eight steps of 16 latent columns and one of rotary columns.
+constexpr int kQuarterSteps = kKeyWidth / kQuarters / 16;
 constexpr int kWarpColumns = kLatent / kWarps;
 constexpr float kLog2E = 1.4426950408889634f;
 
+// An odd number of 16-byte chunks keeps ldmatrix free of bank conflicts.
 template <bool kFp8>
-struct Tile {
-  static constexpr int kWarpOctets = kFp8 ? 2 : 1;
-  static constexpr int kWarpKeys = 8 * kWarpOctets;
-  static constexpr int kKeys = kWarps * kWarpKeys;
-  // An odd number of 16-byte chunks keeps ldmatrix free of bank conflicts.
-  static constexpr int kStride = kLatentRowBytes<kFp8> | 16;
-  static constexpr int kBytes = kKeys * kStride;
+constexpr int kKeyStride = kLatentRowBytes<kFp8> | 16;
+template <bool kFp8>
+constexpr int kTileBytes = kTileKeys * kKeyStride<kFp8>;
+
+// Followed by the run's cache rows, then the tiles.
+struct Exchange {
+  union {
+    char queries[kHeadTile][kKeyStride<false>];
+    float logits[kQuarters][kHeadTile][kTileKeys + 8];
+  };
+  uint32_t weights[kHeadTile][kTileKeys / 2 + 4];
+  float key_scales[kTileKeys];
+  float decays[kHeadTile], factors[kHeadTile];
+  int warp_tiles[kWarps];
 };
 
-// Followed by the run's cache rows, then two tiles. The queries pass through the second.
-struct Exchange {
-  uint2 weights[2 * kWarps][32];  // For each eight keys, half an mma fragment.
-  float2 peaks[kWarps][8];
-  float2 totals[kWarps][8];
-  int4 ends;
-};
+// A warp gathers four rows of each tile. This copies their numbers, -1 for any outside the cache,
+// and notes how many tiles the warp has rows in.
+__device__ __forceinline__ void LoadRun(const SparseAttentionParams& p, Exchange& exchange,
+                                        int* rows, int run_tiles) {
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const int* selection = p.selection + size_t(blockIdx.z) * p.topk;
+  int tiles = 1;
+#pragma unroll 1
+  for (int tile = lane / 4; tile < run_tiles; tile += 8) {
+    const int key = tile * kTileKeys + warp * 4 + lane % 4;
+    const int at = blockIdx.x * run_tiles * kTileKeys + key;
+    const int row = at < p.topk ? selection[at] : -1;
+    const bool real = unsigned(row) < unsigned(p.latents.rows);
+    rows[key] = real ? row : -1;
+    if (real) tiles = tile + 1;
+  }
+  tiles = __reduce_max_sync(kAllLanes, tiles);
+  if (lane == 0) exchange.warp_tiles[warp] = tiles;
+  __syncwarp();
+}
 
 template <bool kFp8>
 __device__ __forceinline__ void GatherTile(char* tile, const char* cache, const int* rows) {
   constexpr int kRowBytes = kLatentRowBytes<kFp8>;
-  const int first = threadIdx.x / 32 * Tile<kFp8>::kWarpKeys, offset = threadIdx.x % 32 * 16;
+  const int first = threadIdx.x / 32 * 4, offset = threadIdx.x % 32 * 16;
+  const int4 four = Load<int4>(rows + first);
+  const int row[4] = {four.x, four.y, four.z, four.w};
 #pragma unroll
-  for (int key = 0; key < Tile<kFp8>::kWarpKeys; key += 4) {
-    const int4 four = Load<int4>(rows + first + key);
-    const int row[4] = {four.x, four.y, four.z, four.w};
+  for (int i = 0; i < 4; ++i) {
+    // An unselected row becomes zeros, since a zero weight would not remove a NaN.
+    const char* from = cache + offset + size_t(unsigned(max(row[i], 0))) * kRowBytes;
+    char* to = tile + (first + i) * kKeyStride<kFp8> + offset;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      // An unselected row becomes zeros, since a zero weight would not remove a NaN.
-      const char* from = cache + size_t(unsigned(max(row[i], 0))) * kRowBytes + offset;
-      char* to = tile + (first + key + i) * Tile<kFp8>::kStride + offset;
+    for (int at = 0; at < kRowBytes; at += 512) {
+      if (at + 512 <= kRowBytes || at + offset < kRowBytes)
+        CopyAsync16(to + at, from + at, row[i] >= 0);
+    }
+  }
+}
+
+// One head's query, as a warp holds it on its way to shared memory.
+struct HeadQuery {
+  uint4 latent[2];
+  uint32_t rotary;
+
+  __device__ __forceinline__ HeadQuery(const Bf16* query, int lane)
+      : latent{Load<uint4>(query + lane * 16), Load<uint4>(query + lane * 16 + 8)},
+        rotary(Load<uint32_t>(query + kLatent + lane * 2)) {}
+
+  // For FP8 the latent part is scaled, put in half precision and ordered as ldmatrix orders codes.
+  template <bool kFp8>
+  __device__ __forceinline__ void Stage(char* row, float scale, int lane) const {
+    auto half = [&](uint32_t word) {
+      const float2 pair = UnpackBf16(word);
+      return Operands<true>::Pack(pair.x * scale, pair.y * scale);
+    };
+    const uint4 a = latent[0], b = latent[1];
+    Store(row + lane * 32, kFp8 ? uint4{half(a.x), half(a.z), half(b.x), half(b.z)} : a);
+    Store(row + lane * 32 + 16, kFp8 ? uint4{half(a.y), half(a.w), half(b.y), half(b.w)} : b);
+    Store(row + 2 * kLatent + lane * 4, rotary);
+  }
+};
+
+// One quarter's share of the base-2 logits of 16 keys.
+template <bool kFp8>
+__device__ __forceinline__ void ScoreKeys(Exchange& exchange,
+                                          const uint32_t (&query)[kQuarterSteps][4],
+                                          const char* tile, float scale, int warp, int lane) {
+  constexpr int kStride = kKeyStride<kFp8>;
+  const int quarter = warp / 4, first_key = warp % 4 * 16;
+  const char* row = tile + (first_key + lane / 16 * 8 + lane % 8) * kStride + lane / 8 % 2 * 16;
+  float latent[2][4] = {}, rotary[2][4] = {};
+  uint32_t b[4];
+  LoadMatrices(b, row + kLatentRowBytes<kFp8> - 2 * kRotary + quarter * 32);
+  MmaBf16(rotary[0], query[8], b[0], b[1]);
+  MmaBf16(rotary[1], query[8], b[2], b[3]);
+  constexpr int kParts = kFp8 ? 4 : 8;
 #pragma unroll
-      for (int at = 0; at < kRowBytes; at += 512) {
-        if (at + 512 <= kRowBytes || at + offset < kRowBytes) {
-          CopyAsync16(to + at, from + at, row[i] >= 0);
+  for (int part = 0; part < kParts; ++part) {
+    LoadMatrices(b, row + (quarter * kParts + part) * 32);
+    if constexpr (kFp8) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t codes = b[i % 2 * 2 + i / 2];
+        MmaF16(latent[i % 2], query[2 * part + i / 2], WidenLow(codes), WidenHigh(codes));
+      }
+    } else {
+      MmaBf16(latent[0], query[part], b[0], b[1]);
+      MmaBf16(latent[1], query[part], b[2], b[3]);
+    }
+  }
+#pragma unroll
+  for (int octet = 0; octet < 2; ++octet) {
+    const int key = first_key + octet * 8 + lane % 4 * 2;
+    float2 factor = {scale, scale};
+    if constexpr (kFp8) {
+      factor = {Load<float>(tile + key * kStride + kLatent),
+                Load<float>(tile + (key + 1) * kStride + kLatent)};
+      if (quarter == 0 && lane < 4) Store(exchange.key_scales + key, factor);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; i += 2) {
+      Store(&exchange.logits[quarter][i * 4 + lane / 4][key],
+            float2{latent[octet][i] * factor.x + rotary[octet][i] * scale,
+                   latent[octet][i + 1] * factor.y + rotary[octet][i + 1] * scale});
+    }
+  }
+}
+
+// The running softmax of one head. A lane takes two keys of each tile and totals only those.
+struct Softmax {
+  static constexpr float kFloor = -1e9f;
+  float peak = kFloor, total = 0;
+
+  template <bool kFp8>
+  __device__ __forceinline__ void Add(Exchange& exchange, const int* rows, int head, int lane) {
+    const int2 row = Load<int2>(rows + 2 * lane);
+    const float2 scales = kFp8 ? Load<float2>(exchange.key_scales + 2 * lane) : float2{1, 1};
+    float2 logit = {row.x < 0 ? -INFINITY : 0, row.y < 0 ? -INFINITY : 0};
+#pragma unroll
+    for (const auto& quarter : exchange.logits) {
+      const float2 share = Load<float2>(&quarter[head][2 * lane]);
+      logit.x += share.x, logit.y += share.y;
+    }
+    // A key's scale goes into its weight, so the peak counts it too: half precision is narrow.
+    auto exponent = [](float power) { return (__float_as_int(power) >> 23) - 127; };
+    const float largest = fmaxf(logit.x + exponent(scales.x), logit.y + exponent(scales.y));
+    const float old_peak = peak;
+    peak = __reduce_max_sync(kAllLanes, int(ceilf(fmaxf(largest, peak))));
+    const float2 weight = {exp2f(logit.x - peak), exp2f(logit.y - peak)};
+    const float decay = exp2f(old_peak - peak);
+    total = total * decay + weight.x + weight.y;
+    exchange.weights[head][lane] = Operands<kFp8>::Pack(weight.x * scales.x, weight.y * scales.y);
+    if (lane == 0) exchange.decays[head] = decay;
+  }
+};
+
+// For FP8, output tiles 2 i and 2 i + 1 hold the even and the odd columns of the same 16.
+template <bool kFp8>
+__device__ __forceinline__ void AddValues(float (&output)[4][4], const Exchange& exchange,
+                                          const char* tile, int warp, int lane) {
+  const float decay[2] = {exchange.decays[lane / 4], exchange.decays[lane / 4 + 8]};
+#pragma unroll
+  for (int i = 0; i < 16; ++i) output[i / 4][i % 4] *= decay[i % 4 / 2];
+  const char* values =
+      tile + lane % 16 * kKeyStride<kFp8> + lane / 16 * 16 + warp * kWarpColumns * (kFp8 ? 1 : 2);
+#pragma unroll
+  for (int key = 0; key < kTileKeys; key += 16) {
+    uint32_t weights[4], b[4];
+    LoadMatrices(weights, &exchange.weights[lane % 16][key / 2 + lane / 16 * 4]);
+#pragma unroll
+    for (int part = 0; part < (kFp8 ? 1 : 2); ++part) {
+      LoadMatricesTransposed(b, values + key * kKeyStride<kFp8> + part * 32);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        if constexpr (kFp8) {
+          // Each word holds two columns of two keys. This groups its bytes by column.
+          const uint32_t low = __byte_perm(b[2 * i], 0, 0x3120);
+          const uint32_t high = __byte_perm(b[2 * i + 1], 0, 0x3120);
+          MmaF16(output[2 * i], weights, WidenLow(low), WidenLow(high));
+          MmaF16(output[2 * i + 1], weights, WidenHigh(low), WidenHigh(high));
+        } else {
+          MmaBf16(output[2 * part + i], weights, b[2 * i], b[2 * i + 1]);
         }
       }
     }
   }
-  CommitCopies();
 }
 
-// For FP8 the latent part is scaled, put in half precision and ordered as ldmatrix orders codes.
 template <bool kFp8>
-__device__ __forceinline__ void StageQueries(char* staged, const uint4 (&chunks)[9], float scale) {
-  const int part = threadIdx.x % 8;
-  char* row = staged + threadIdx.x / 8 * kQueryStride;
+__device__ __forceinline__ void StoreHead(Bf16* to, const float (&output)[4][4], int half,
+                                          float factor, int lane) {
 #pragma unroll
-  for (int i = 0; i < 9; ++i) {
-    if (kFp8 && i < 8) {
-      auto convert = [&](uint32_t word) {
-        const float2 pair = UnpackBf16(word);
-        return Operands<true>::Pack(pair.x * scale, pair.y * scale);
-      };
-      char* step = row + i * 128 + part / 2 * 32 + part % 2 * 8;
-      Store(step, uint2{convert(chunks[i].x), convert(chunks[i].z)});
-      Store(step + 16, uint2{convert(chunks[i].y), convert(chunks[i].w)});
+  for (int n = 0; n < 4; n += 2) {
+    const float a = output[n][2 * half] * factor, b = output[n][2 * half + 1] * factor;
+    const float c = output[n + 1][2 * half] * factor, d = output[n + 1][2 * half + 1] * factor;
+    if constexpr (kFp8) {
+      Store(to + n * 8 + lane % 4 * 4, uint2{PackBf16(a, c), PackBf16(b, d)});
     } else {
-      Store(row + i * 128 + part * 16, chunks[i]);
+      Store(to + n * 8 + lane % 4 * 2, PackBf16(a, b));
+      Store(to + n * 8 + 8 + lane % 4 * 2, PackBf16(c, d));
     }
   }
 }
 
-// Base-2 logits of eight keys, as an mma result, and the scales of the lane's two keys.
+// The looser thread bound caps the registers, which leaves room for the next kernel's block.
 template <bool kFp8>
-__device__ __forceinline__ void ScoreOctet(float (&logits)[4], float (&key_scales)[2],
-                                           const uint32_t (&query)[kQuerySteps][4],
-                                           const char* keys, float scale, int lane) {
-  constexpr int kStride = Tile<kFp8>::kStride;
-  const char* row = keys + lane % 8 * kStride + lane / 8 * 16;
-  float even[4] = {}, odd[4] = {};
-  uint32_t b[4];
-  key_scales[0] = key_scales[1] = 1;
-  if constexpr (kFp8) {
-#pragma unroll
-    for (int step = 0; step < kLatentSteps; step += 4) {
-      LoadMatrices(b, row + step * 16);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        MmaF16(i % 2 ? odd : even, query[step + i], WidenE4m3(b[i]), WidenE4m3(b[i] >> 16));
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < 2; ++i)
-      key_scales[i] = Load<float>(keys + (lane % 4 * 2 + i) * kStride + kLatent);
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      logits[i] = (even[i] + odd[i]) * key_scales[i % 2], even[i] = odd[i] = 0;
-    row += kLatent + kScaleField - 2 * kLatent;
-  }
-#pragma unroll
-  for (int step = kFp8 ? kLatentSteps : 0; step < kQuerySteps; step += 2) {
-    LoadMatrices(b, row + step * 32);
-    MmaBf16(even, query[step], b[0], b[1]);
-    MmaBf16(odd, query[step + 1], b[2], b[3]);
-  }
-#pragma unroll
-  for (int i = 0; i < 4; ++i) logits[i] = (even[i] + odd[i]) * scale + (kFp8 ? logits[i] : 0);
-}
-
-// Adds 16 keys' values, from the warp's first column on. For FP8, output tiles 2 i and 2 i + 1 hold
-// the even and the odd columns of the same 16.
-template <bool kFp8>
-__device__ __forceinline__ void AddValues(float (&output)[kWarpColumns / 8][4],
-                                          const uint32_t (&weights)[4], const char* values,
-                                          int lane) {
-  const char* row = values + lane % 16 * Tile<kFp8>::kStride + lane / 16 * 16;
-#pragma unroll
-  for (int part = 0; part < (kFp8 ? 4 : 8); ++part) {
-    uint32_t b[4];
-    LoadMatricesTransposed(b, row + part * 32);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if constexpr (kFp8) {
-        // Each word holds two columns of two keys. This groups its bytes by column.
-        const uint32_t low = __byte_perm(b[2 * i], 0, 0x3120);
-        const uint32_t high = __byte_perm(b[2 * i + 1], 0, 0x3120);
-        MmaF16(output[4 * part + 2 * i], weights, WidenE4m3(low), WidenE4m3(high));
-        MmaF16(output[4 * part + 2 * i + 1], weights, WidenE4m3(low >> 16), WidenE4m3(high >> 16));
-      } else {
-        MmaBf16(output[2 * part + i], weights, b[2 * i], b[2 * i + 1]);
-      }
-    }
-  }
-}
-
-// Copies the run's rows, -1 for any outside the cache, and returns one past the last real one.
-__device__ __forceinline__ int LoadRun(const SparseAttentionParams& p, Exchange& exchange,
-                                       int* rows, int run_length) {
-  const int* selection = p.selection + size_t(blockIdx.z) * p.topk;
-  int end = 0;
-#pragma unroll 4
-  for (int i = threadIdx.x; i < run_length; i += kThreads) {
-    const int at = blockIdx.x * run_length + i, row = at < p.topk ? selection[at] : -1;
-    const bool real = row >= 0 && row < p.latents.rows;
-    rows[i] = real ? row : -1;
-    if (real) end = i + 1;
-  }
-  end = __reduce_max_sync(kAllLanes, end);
-  if (threadIdx.x % 32 == 0) reinterpret_cast<int*>(&exchange.ends)[threadIdx.x / 32] = end;
-  __syncthreads();
-  return max(max(exchange.ends.x, exchange.ends.y), max(exchange.ends.z, exchange.ends.w));
-}
-
-template <bool kFp8>
-__global__ void __launch_bounds__(kThreads, 2)
-    SparseAttention(const SparseAttentionParams p, int run_length) {
-  using T = Tile<kFp8>;
-  using Ops = Operands<kFp8>;
+__global__ void __launch_bounds__(768, 1)
+    SparseAttention(const SparseAttentionParams p, int run_tiles, int stages) {
+  STAMP(0);
   LetNextKernelStart();
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int first_head = blockIdx.y * kHeadTile, token = blockIdx.z, heads = p.partials.heads;
   Exchange& exchange = *SharedMemory<Exchange>();
   int* rows = reinterpret_cast<int*>(&exchange + 1);
-  char* tiles = reinterpret_cast<char*>(rows + run_length);
+  char* ring = reinterpret_cast<char*>(rows + run_tiles * kTileKeys);
 
-  int end = 0;
   if (p.selection_is_ready) {
-    end = LoadRun(p, exchange, rows, run_length);
+    LoadRun(p, exchange, rows, run_tiles);
     // This step's rows are not cached yet, but L2 stays coherent when they land.
-    for (int i = threadIdx.x; i < end && gridDim.x > 1 && p.early; i += kThreads) {
+    if (lane / 4 < min(p.early, run_tiles)) {
       constexpr int kRowBytes = kLatentRowBytes<kFp8>;
-      if (rows[i] >= 0) PrefetchL2Bulk(p.latents.data + size_t(rows[i]) * kRowBytes, kRowBytes);
+      const int row = rows[lane / 4 * kTileKeys + warp * 4 + lane % 4];
+      if (row >= 0) PrefetchL2Bulk(p.latents.data + size_t(row) * kRowBytes, kRowBytes);
     }
   }
+  const Bf16* own_query =
+      p.queries + (token * heads + min(first_head + warp, heads - 1)) * size_t(kKeyWidth);
   WaitForPreviousKernel();
+  STAMP(1);
 
-  const int own_head = min(first_head + int(threadIdx.x) / 8, heads - 1);
-  const Bf16* own_query = p.queries + (size_t(token) * heads + own_head) * kKeyWidth;
-  uint4 chunks[9];
-#pragma unroll
-  for (int i = 0; i < 9; ++i) chunks[i] = Load<uint4>(own_query + i * 64 + threadIdx.x % 8 * 8);
-  const float scale = p.scale * kLog2E * (p.query_scales ? p.query_scales[token] : 1.f);
-  if (!p.selection_is_ready) end = LoadRun(p, exchange, rows, run_length);
-  if (end > 0) GatherTile<kFp8>(tiles, p.latents.data, rows);
-  StartPrefetch(p.prefetch);
-
-  StageQueries<kFp8>(tiles + T::kBytes, chunks, scale);
+  const HeadQuery loaded(own_query, lane);
+  const float query_scale = p.query_scales ? p.query_scales[token] : 1.f;
+  if (!p.selection_is_ready) LoadRun(p, exchange, rows, run_tiles);
+#pragma unroll 1
+  for (int stage = 0; stage < stages; ++stage) {
+    GatherTile<kFp8>(ring + stage * kTileBytes<kFp8>, p.latents.data, rows + stage * kTileKeys);
+    CommitCopies();
+  }
+  STAMP(2);
+  const float scale = p.scale * kLog2E * query_scale;
+  loaded.Stage<kFp8>(exchange.queries[warp], scale, lane);
   __syncthreads();
-  uint32_t query[kQuerySteps][4];
+  const int tiles = __reduce_max_sync(kAllLanes, exchange.warp_tiles[lane % kWarps]);
+  uint32_t query[kQuarterSteps][4];
 #pragma unroll
-  for (int step = 0; step < kQuerySteps; ++step) {
-    LoadMatrices(query[step],
-                 tiles + T::kBytes + lane % 16 * kQueryStride + lane / 16 * 16 + step * 32);
+  for (int i = 0; i < kQuarterSteps; ++i) {
+    const int step = i < 8 ? warp / 4 * 8 + i : kLatent / 16 + warp / 4;
+    LoadMatrices(query[i], exchange.queries[lane % 16] + lane / 16 * 16 + step * 32);
   }
+  STAMP(3);
 
-  // A lane serves heads `lane / 4` and `lane / 4 + 8`. `total` covers only its own keys.
-  float output[kWarpColumns / 8][4] = {};
-  float peak[2] = {kLogZero, kLogZero}, total[2] = {};
-  for (int first = 0, stage = 0; first < end; first += T::kKeys, stage ^= 1) {
-    WaitForCopies<0>();
+  auto run_of = [&](int head) { return (token * heads + head) * gridDim.x + blockIdx.x; };
+  float output[4][4] = {};
+  Softmax softmax;
+  char *tile = ring, *last_tile = ring;
+#pragma unroll 1
+  for (int i = 0; i < tiles; ++i) {
+    WaitForCopiesBut<kMaxStages - 1>(stages - (i ? 2 : 1));
     __syncthreads();
-    if (first + T::kKeys < end) {
-      GatherTile<kFp8>(tiles + (stage ^ 1) * T::kBytes, p.latents.data, rows + first + T::kKeys);
+    if (i == 0) STAMP(4);
+    if (i > 0) {
+      const int next = i - 1 + stages;
+      if (next < tiles) GatherTile<kFp8>(last_tile, p.latents.data, rows + next * kTileKeys);
+      CommitCopies();
     }
-    const char* tile = tiles + stage * T::kBytes;
-
-    // A key's scale goes into its weight, so the peak counts it too: half precision is narrow.
-    float logits[T::kWarpOctets][4], key_scales[T::kWarpOctets][2];
-    float own_peak[2] = {kLogZero, kLogZero}, own_total[2] = {};
-#pragma unroll
-    for (int octet = 0; octet < T::kWarpOctets; ++octet) {
-      const int key = warp * T::kWarpKeys + octet * 8;
-      ScoreOctet<kFp8>(logits[octet], key_scales[octet], query, tile + key * T::kStride, scale,
-                       lane);
-      const int2 pair = Load<int2>(rows + first + key + lane % 4 * 2);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if ((i % 2 ? pair.y : pair.x) < 0) logits[octet][i] = -INFINITY;
-        const int exponent = (__float_as_int(key_scales[octet][i % 2]) >> 23) - 127;
-        own_peak[i / 2] = fmaxf(own_peak[i / 2], logits[octet][i] + exponent);
-      }
-    }
-    // Whole peaks differ by exact powers of two, so rescaling a weight does not round it again.
-#pragma unroll
-    for (float& value : own_peak) {
-      value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));
-      value = ceilf(fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2)));
-    }
-#pragma unroll
-    for (int octet = 0; octet < T::kWarpOctets; ++octet) {
-      float w[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        w[i] = exp2f(logits[octet][i] - own_peak[i / 2]);
-        own_total[i / 2] += w[i];
-        w[i] *= key_scales[octet][i % 2];
-      }
-      exchange.weights[warp * T::kWarpOctets + octet][lane] = {Ops::Pack(w[0], w[1]),
-                                                               Ops::Pack(w[2], w[3])};
-    }
-    if (lane % 4 == 0) exchange.peaks[warp][lane / 4] = {own_peak[0], own_peak[1]};
+    if (i == max(tiles - 2, 0)) StartPrefetch(p.prefetch);
+    ScoreKeys<kFp8>(exchange, query, tile, scale, warp, lane);
     __syncthreads();
-
-    float new_peak[2] = {peak[0], peak[1]};
-#pragma unroll
-    for (int other = 0; other < kWarps; ++other) {
-      const float2 theirs = exchange.peaks[other][lane / 4];
-      new_peak[0] = fmaxf(new_peak[0], theirs.x), new_peak[1] = fmaxf(new_peak[1], theirs.y);
-    }
-    if (first > 0 && (new_peak[0] != peak[0] || new_peak[1] != peak[1])) {
-      const float decay[2] = {exp2f(peak[0] - new_peak[0]), exp2f(peak[1] - new_peak[1])};
-#pragma unroll
-      for (int i = 0; i < kWarpColumns / 2; ++i) output[i / 4][i % 4] *= decay[i % 4 / 2];
-      total[0] *= decay[0], total[1] *= decay[1];
-    }
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      peak[i] = new_peak[i];
-      total[i] += own_total[i] * exp2f(own_peak[i] - peak[i]);
-    }
-#pragma unroll
-    for (int step = 0; step < T::kKeys / 16; ++step) {
-      uint32_t weights[4];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int octet = 2 * step + half;
-        const float2 theirs = exchange.peaks[octet / T::kWarpOctets][lane / 4];
-        const float low = exp2f(theirs.x - peak[0]), high = exp2f(theirs.y - peak[1]);
-        const uint2 given = exchange.weights[octet][lane];
-        weights[2 * half] = Ops::Multiply(given.x, Ops::Pack(low, low));
-        weights[2 * half + 1] = Ops::Multiply(given.y, Ops::Pack(high, high));
+    softmax.Add<kFp8>(exchange, rows + i * kTileKeys, warp, lane);
+    if (i == tiles - 1) {
+      const float total = WarpSum(softmax.total);
+      if (lane == 0 && first_head + warp < heads) {
+        exchange.factors[warp] = total == 0 ? 0 : __fdividef(1, total);
+        p.partials.log_sums[run_of(first_head + warp)] =
+            total == 0 ? kLogZero : softmax.peak + __log2f(total);
       }
-      const char* values = tile + step * 16 * T::kStride + warp * kWarpColumns * (kFp8 ? 1 : 2);
-      AddValues<kFp8>(output, weights, values, lane);
     }
+    __syncthreads();
+    if (i == 0) STAMP(5);
+    AddValues<kFp8>(output, exchange, tile, warp, lane);
+    last_tile = tile;
+    tile = tile == ring + (stages - 1) * kTileBytes<kFp8> ? ring : tile + kTileBytes<kFp8>;
   }
+  STAMP(6);
 
-#pragma unroll
-  for (float& value : total) {
-    value += __shfl_xor_sync(kAllLanes, value, 1);
-    value += __shfl_xor_sync(kAllLanes, value, 2);
-  }
-  if (lane % 4 == 0) exchange.totals[warp][lane / 4] = {total[0], total[1]};
-  __syncthreads();
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int head = first_head + half * 8 + lane / 4, i = 2 * half;
-    if (head >= heads) continue;
-    float sum = 0;
-#pragma unroll
-    for (const auto& theirs : exchange.totals)
-      sum += half ? theirs[lane / 4].y : theirs[lane / 4].x;
-    const float factor = sum == 0 ? 0 : __fdividef(1, sum);
-    const size_t run = (size_t(token) * heads + head) * gridDim.x + blockIdx.x;
-    if (warp == 0 && lane % 4 == 0) {
-      p.partials.log_sums[run] = sum == 0 ? kLogZero : peak[half] + log2f(sum);
-    }
-    Bf16* to = p.partials.outputs + run * kLatent + warp * kWarpColumns;
-#pragma unroll
-    for (int n = 0; n < kWarpColumns / 8; n += 2) {
-      const float a = output[n][i] * factor, b = output[n][i + 1] * factor;
-      const float c = output[n + 1][i] * factor, d = output[n + 1][i + 1] * factor;
-      if constexpr (kFp8) {
-        Store(to + n * 8 + lane % 4 * 4, uint2{PackBf16(a, c), PackBf16(b, d)});
-      } else {
-        Store(to + n * 8 + lane % 4 * 2, PackBf16(a, b));
-        Store(to + n * 8 + 8 + lane % 4 * 2, PackBf16(c, d));
-      }
-    }
+    const int head = half * 8 + lane / 4;
+    if (first_head + head >= heads) continue;
+    Bf16* to = p.partials.outputs + size_t(run_of(first_head + head)) * kLatent;
+    StoreHead<kFp8>(to + warp * kWarpColumns, output, half, exchange.factors[head], lane);
   }
+  WaitForCopies<0>();
+  STAMP(7);
 }
 
 template <bool kFp8>
 cudaError_t LaunchFor(const SparseAttentionParams& p, bool overlap, cudaStream_t stream) {
-  using T = Tile<kFp8>;
-  const int run_length = RoundUp(CeilDiv(p.topk, p.partials.splits), T::kKeys);
-  const int second_tile = run_length > T::kKeys ? T::kBytes : kQueryBytes;
-  static_assert(kQueryBytes <= T::kBytes);
-  const size_t shared = sizeof(Exchange) + run_length * sizeof(int) + T::kBytes + second_tile;
+  const int run_tiles = CeilDiv(CeilDiv(p.topk, kTileKeys), p.partials.splits);
+  const int stages = std::min(run_tiles, kFp8 ? Knob("LAB_as", kMaxStages) : kMaxStages / 2);
+  const size_t shared =
+      sizeof(Exchange) + run_tiles * kTileKeys * sizeof(int) + stages * kTileBytes<kFp8>;
   const dim3 grid(p.partials.splits, CeilDiv(p.partials.heads, kHeadTile), p.partials.tokens);
   return LaunchLink(SparseAttention<kFp8>, {grid, dim3(kThreads), shared, overlap}, stream, p,
-                    run_length);
+                    run_tiles, stages);
 }
 
 }  // namespace

@@ -15,17 +15,24 @@ constexpr int kThreads = 512;
 constexpr int kWarps = kThreads / 32;
 constexpr int kMaxCluster = 8;
 constexpr int kBins = 4 * kThreads;
+constexpr int kBandBins = 32;
 constexpr int kPasses = 3;
 // A warp reads 128 scores a step. Its first steps stay in registers for all passes.
 constexpr int kStep = 128;
 constexpr int kHeldSteps = 8;
 
+// The bin of the k-th key, with the keys above it and inside it.
+struct Cut {
+  unsigned bin;
+  uint2 in_row, in_earlier_blocks;
+};
+
+// Each pass has its own histogram, because other blocks may still be reading the last.
 struct Shared {
-  uint4 counts[kBins / 4];
-  uint4 cluster_counts[kPasses][kBins / 4];
-  uint2 winners[kMaxCluster * kWarps];  // Of each warp of the cluster: above and in the range.
-  unsigned warp_totals[kWarps];
-  unsigned bin, above, inside;
+  unsigned bins[kPasses][kBins];
+  unsigned bands[kPasses][kBins / kBandBins];
+  Cut cut;
+  uint2 warp_counts[kWarps];
 };
 
 // Unsigned keys in the order of the scores. NaN ranks lowest, the zeros tie, and no key is 0.
@@ -90,43 +97,70 @@ struct Run {
   }
 };
 
-// Adds this block's histogram to every block's total, and clears it. Most bins are empty.
-__device__ __forceinline__ void ShareCounts(Shared& shared, int pass, int cluster) {
-  unsigned* counts = reinterpret_cast<unsigned*>(shared.counts);
-  unsigned* totals = reinterpret_cast<unsigned*>(shared.cluster_counts[pass]);
-  __syncthreads();
+// A warp's search among the cluster's `32 * kEach` counters, from the top, for the one that holds
+// the `wanted`-th key.
+template <int kEach>
+__device__ __forceinline__ Cut FindCut(const unsigned* counters, unsigned wanted) {
+  const int lane = threadIdx.x % 32, first = (31 - lane) * kEach;
+  unsigned loaded[kMaxCluster][kEach] = {};
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int bin = i * kThreads + threadIdx.x;
-    if (const unsigned count = counts[bin]) {
-      counts[bin] = 0;
-      for (int block = 0; block < cluster; ++block) AddInClusterBlock(totals + bin, block, count);
+  for (int block = 0; block < kMaxCluster; ++block) {
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      if (block < gridDim.x) loaded[block][i] = InClusterBlock(counters, block)[first + i];
     }
   }
-  ClusterSync();
+  unsigned all[kEach] = {}, earlier[kEach] = {}, own = 0;
+#pragma unroll
+  for (int block = 0; block < kMaxCluster; ++block) {
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      all[i] += loaded[block][i], own += loaded[block][i];
+      if (block < blockIdx.x) earlier[i] += loaded[block][i];
+    }
+  }
+  unsigned before = WarpPrefixSum(own, lane) - own;
+  Cut cut = {};
+#pragma unroll
+  for (int i = kEach - 1; i >= 0; --i) {
+    if (before + all[i] < wanted) {
+      cut.in_row.x += all[i], cut.in_earlier_blocks.x += earlier[i];
+    } else if (before < wanted) {
+      cut.bin = first + i, cut.in_row.y = all[i], cut.in_earlier_blocks.y = earlier[i];
+    }
+    before += all[i];
+  }
+  auto total = [](unsigned value) { return __reduce_add_sync(kAllLanes, value); };
+  return {total(cut.bin),
+          {total(cut.in_row.x), total(cut.in_row.y)},
+          {total(cut.in_earlier_blocks.x), total(cut.in_earlier_blocks.y)}};
 }
 
-// Finds the bin of the `wanted`-th largest key, and how many keys lie above and inside it.
-__device__ __forceinline__ void FindBin(Shared& shared, int pass, unsigned wanted) {
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, quad = kThreads - 1 - threadIdx.x;
-  const uint4 four = shared.cluster_counts[pass][quad];
-  const unsigned counts[4] = {four.x, four.y, four.z, four.w};
-  const unsigned own = four.x + four.y + four.z + four.w, through = WarpPrefixSum(own, lane);
-  if (lane == 31) shared.warp_totals[warp] = through;
+// Searches bands of bins first, so that a block reads little of the others' histograms.
+__device__ __forceinline__ Cut CutHistograms(Shared& shared, int pass, unsigned wanted) {
   __syncthreads();
-  unsigned above =
-      through - own + __reduce_add_sync(kAllLanes, lane < warp ? shared.warp_totals[lane] : 0u);
+  const uint4 four = Load<uint4>(shared.bins[pass] + 4 * threadIdx.x);
+  unsigned band = four.x + four.y + four.z + four.w;
 #pragma unroll
-  for (int i = 3; i >= 0; --i) {
-    if (above < wanted && wanted <= above + counts[i]) {
-      shared.bin = quad * 4 + i, shared.above = above, shared.inside = counts[i];
-    }
-    above += counts[i];
+  for (int bit = 1; bit < kBandBins / 4; bit *= 2) band += __shfl_xor_sync(kAllLanes, band, bit);
+  if (threadIdx.x % (kBandBins / 4) == 0) shared.bands[pass][threadIdx.x / (kBandBins / 4)] = band;
+  if (pass == 0) STAMP(8);
+  ClusterArrive();
+  ClusterWait();
+  if (pass == 0) STAMP(9);
+  if (threadIdx.x < 32) {
+    const Cut coarse = FindCut<kBins / kBandBins / 32>(shared.bands[pass], wanted);
+    Cut cut = FindCut<1>(shared.bins[pass] + coarse.bin * kBandBins, wanted - coarse.in_row.x);
+    cut.bin += coarse.bin * kBandBins;
+    cut.in_row.x += coarse.in_row.x, cut.in_earlier_blocks.x += coarse.in_earlier_blocks.x;
+    if (threadIdx.x == 0) shared.cut = cut;
   }
   __syncthreads();
+  return shared.cut;
 }
 
 __global__ void __launch_bounds__(kThreads, 1) SelectTopK(const TopKParams p) {
+  STAMP(0);
   LetNextKernelStart();
   const int cluster = gridDim.x, block = blockIdx.x, token = blockIdx.y;
   const int lane = threadIdx.x % 32, warp = block * kWarps + threadIdx.x / 32;
@@ -150,10 +184,10 @@ __global__ void __launch_bounds__(kThreads, 1) SelectTopK(const TopKParams p) {
     run.held_pages[step] = step < run.steps ? run.Page(step) : 0;
   }
   Shared& shared = *SharedMemory<Shared>();
-  shared.counts[threadIdx.x] = {};
-  for (int pass = 0; pass < kPasses; ++pass) shared.cluster_counts[pass][threadIdx.x] = {};
-  ClusterSync();
+  for (auto& bins : shared.bins) Store(bins + 4 * threadIdx.x, uint4{});
+  __syncthreads();
   WaitForPreviousKernel();
+  STAMP(1);
 
   float4 loaded[kHeldSteps];
 #pragma unroll
@@ -163,40 +197,42 @@ __global__ void __launch_bounds__(kThreads, 1) SelectTopK(const TopKParams p) {
 
   // Keys above `low + span` have won, and `wanted` more come from `low` to there.
   uint32_t low = 0, span = 0xffffffffu;
-  unsigned wanted = p.topk;
+  unsigned wanted = p.topk, above = 0, inside = 0;
+  STAMP(2);
 #pragma unroll 1
   for (int pass = 0; pass < kPasses; ++pass) {
     const int shift = max(21 - 11 * pass, 0);
-    unsigned* counts = reinterpret_cast<unsigned*>(shared.counts);
+    unsigned* counts = shared.bins[pass];
     run.ForEach([&](const uint32_t (&keys)[4], int) {
 #pragma unroll
       for (uint32_t key : keys) {
         if (key - low <= span) atomicAdd(counts + ((key - low) >> shift), 1u);
       }
     });
-    ShareCounts(shared, pass, cluster);
-    FindBin(shared, pass, wanted);
-    low += shared.bin << shift;
+    const Cut cut = CutHistograms(shared, pass, wanted);
+    STAMP(3 + pass);
+    low += cut.bin << shift;
     span = (1u << shift) - 1;
-    wanted -= shared.above;
-    if (shared.inside == wanted) break;
+    wanted -= cut.in_row.x;
+    above += cut.in_earlier_blocks.x, inside = cut.in_earlier_blocks.y;
+    if (cut.in_row.y == wanted) break;
   }
+  ClusterArrive();
   const uint32_t high = low + span;
 
-  unsigned above = 0, inside = 0;
+  // `above` and `inside` count the keys at earlier positions, and so place the winners.
+  uint2 own = {};
   run.ForEach([&](const uint32_t (&keys)[4], int) {
 #pragma unroll
-    for (uint32_t key : keys) above += key > high, inside += key - low <= span;
+    for (uint32_t key : keys) own.x += key > high, own.y += key - low <= span;
   });
-  const uint2 own = {__reduce_add_sync(kAllLanes, above), __reduce_add_sync(kAllLanes, inside)};
-  if (lane < cluster) *InClusterBlock(shared.winners + warp, lane) = own;
-  ClusterSync();
-
-  above = inside = 0;
-  for (int earlier = lane; earlier < warp; earlier += 32) {
-    above += shared.winners[earlier].x, inside += shared.winners[earlier].y;
-  }
-  above = __reduce_add_sync(kAllLanes, above), inside = __reduce_add_sync(kAllLanes, inside);
+  own = {__reduce_add_sync(kAllLanes, own.x), __reduce_add_sync(kAllLanes, own.y)};
+  if (lane == 0) shared.warp_counts[warp % kWarps] = own;
+  __syncthreads();
+  STAMP(6);
+  const uint2 earlier = lane < warp % kWarps ? shared.warp_counts[lane] : uint2{};
+  above += __reduce_add_sync(kAllLanes, earlier.x);
+  inside += __reduce_add_sync(kAllLanes, earlier.y);
   run.ForEach([&](const uint32_t (&keys)[4], int row) {
     // One scan serves both counts: neither passes 128 within a step.
     unsigned both = 0;
@@ -215,6 +251,9 @@ __global__ void __launch_bounds__(kThreads, 1) SelectTopK(const TopKParams p) {
     const unsigned total = __reduce_add_sync(kAllLanes, both);
     above += total & 0xffff, inside += total >> 16;
   });
+  // A block's shared memory must outlive the others' reads.
+  ClusterWait();
+  STAMP(7);
 }
 
 }  // namespace

@@ -1,119 +1,162 @@
 // Merges the runs of sparse attention and applies Wv, one cluster of blocks to a head.
 //
-// Each block merges an eighth of the latent's columns and hands them to the whole cluster, then
-// makes an eighth of the head's values. So partials and weights are both read once.
+// Each block merges an eighth of the latent's columns and multiplies them by its columns of Wv. The
+// cluster then adds up the eight products. So partials and weights are both read once.
 
 #include <algorithm>
 
-#include "attention/head_product.cuh"
+#include "attention/device.cuh"
 
 namespace glm::attention {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 512;
 constexpr int kCluster = 8;
-constexpr int kStride = kLatent + kRowPadding;
-constexpr int kMaxTokenGroups = 8;
+constexpr int kTokenTile = 32;
+constexpr int kSlice = kLatent / kCluster;
+// Both keep a warp's accesses to shared memory in different banks.
+constexpr int kMergedStride = kSlice + 32;
+constexpr int kProductStride = kMaxHeadWidth + 4;
 
-// Eight columns of one head of one token, merged over all runs, as BF16.
+// Four columns of one head of one token, merged over all runs, as BF16.
 //
-// `sharers` lanes that lie eight apart divide the runs, and all get the result.
-__device__ __forceinline__ uint4 MergeRuns(const Partials& partials, size_t token_head, int column,
-                                           int sharers) {
-  constexpr int kBatch = 8;
-  const Bf16* outputs = partials.outputs + token_head * partials.splits * kLatent + column;
-  const float* log_sums = partials.log_sums + token_head * partials.splits;
-  if (partials.splits == 1) return Load<uint4>(outputs);
-
-  float peak = kLogZero, total = 0, sums[8] = {};
-  auto raise_peak = [&](float new_peak) {
-    const float decay = exp2f(peak - new_peak);
-    peak = new_peak;
+// `kSharers` adjacent lanes divide the runs, and all get the result. The pointers are to run 0.
+template <int kSharers>
+__device__ __forceinline__ uint2 MergeRuns(const Bf16* outputs, const float* log_sums, int splits) {
+  constexpr int kBatch = kSharers == 2 ? 6 : 4;
+  float peak = kLogZero, total = 0, sums[4] = {};
+#pragma unroll 1
+  for (int batch = 0; batch < splits; batch += kBatch * kSharers) {
+    const int first = batch + threadIdx.x % kSharers;
+    uint2 pieces[kBatch];
+    float logs[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const bool exists = first + i * kSharers < splits;
+      logs[i] = exists ? __ldcg(log_sums + first + i * kSharers) : kLogZero;
+      const Bf16* piece = outputs + first * kLatent + i * kSharers * kLatent;
+      pieces[i] = exists ? __ldcg(reinterpret_cast<const uint2*>(piece)) : uint2{};
+    }
+    const float old_peak = peak;
+#pragma unroll
+    for (float log : logs) peak = fmaxf(peak, log);
+#pragma unroll
+    for (int bit = 1; bit < kSharers; bit *= 2)
+      peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, bit));
+    const float decay = exp2f(old_peak - peak);
     total *= decay;
 #pragma unroll
     for (float& sum : sums) sum *= decay;
-  };
-  for (int first = threadIdx.x / 8 % sharers; first < partials.splits; first += kBatch * sharers) {
-    uint4 chunks[kBatch];
-    float logs[kBatch], new_peak = peak;
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int run = first + i * sharers;
-      chunks[i] = run < partials.splits ? Load<uint4>(outputs + run * kLatent) : uint4{};
-      logs[i] = run < partials.splits ? log_sums[run] : kLogZero;
-    }
-#pragma unroll
-    for (float log : logs) new_peak = fmaxf(new_peak, log);
-    raise_peak(new_peak);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const float weight = exp2f(logs[i] - peak);
-      const uint32_t words[] = {chunks[i].x, chunks[i].y, chunks[i].z, chunks[i].w};
+      const float2 low = UnpackBf16(pieces[i].x), high = UnpackBf16(pieces[i].y);
       total += weight;
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const float2 pair = UnpackBf16(words[j]);
-        sums[2 * j] += weight * pair.x, sums[2 * j + 1] += weight * pair.y;
-      }
+      sums[0] += weight * low.x, sums[1] += weight * low.y;
+      sums[2] += weight * high.x, sums[3] += weight * high.y;
     }
   }
-  for (int bit = 8; bit < 8 * sharers; bit *= 2) {
-    raise_peak(fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, bit)));
+#pragma unroll
+  for (int bit = 1; bit < kSharers; bit *= 2) {
     total += __shfl_xor_sync(kAllLanes, total, bit);
 #pragma unroll
     for (float& sum : sums) sum += __shfl_xor_sync(kAllLanes, sum, bit);
   }
   const float factor = __fdividef(1, total);
-  auto pack = [&](int i) { return PackBf16(sums[i] * factor, sums[i + 1] * factor); };
-  return {pack(0), pack(2), pack(4), pack(6)};
+  return {PackBf16(sums[0] * factor, sums[1] * factor),
+          PackBf16(sums[2] * factor, sums[3] * factor)};
 }
 
-__global__ void __launch_bounds__(kThreads, 3)
-    ProjectValues(const ValueParams p, int block_columns, int sharers) {
-  LetNextKernelStart();
-  const int head = blockIdx.y, heads = p.partials.heads, first_column = blockIdx.x * block_columns;
-  const int columns = max(min(block_columns, p.value_width - first_column), 0);
-  Bf16* weights = SharedMemory<Bf16>();
-  Bf16* x = weights + block_columns * kStride;
+// Takes up to `kTokenTile / kSharers` tokens. The thread bound caps the registers at 48, so that a
+// block can wait beside one of sparse attention.
+template <int kSharers>
+__global__ void __launch_bounds__(640, 2) ProjectValues(const ValueParams p, int rehearse) {
+  constexpr int kTokens = RoundUp(kTokenTile / kSharers, 8);
+  STAMP(0);
+  if (!p.late) LetNextKernelStart();
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const int head = blockIdx.y, heads = p.partials.heads, width = p.value_width;
+  const int first = blockIdx.z * kTokenTile, tokens = min(kTokenTile, p.partials.tokens - first);
+  Bf16* merged = SharedMemory<Bf16>();
+  float* products = reinterpret_cast<float*>(merged + kTokens * kMergedStride);
 
-  const Bf16* value_up =
-      p.kv_up + (size_t(head) * (p.nope + p.value_width) + p.nope + first_column) * kLatent;
-  for (int at = threadIdx.x * 8; at < columns * kLatent; at += kThreads * 8) {
-    CopyAsync16(weights + at / kLatent * kStride + at % kLatent, value_up + at);
+  // A warp holds 16 rows of Wv. A lane takes eight adjacent columns of both operands.
+  uint4 weights[2][2];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int row = min(warp * 16 + i % 2 * 8 + lane / 4, width - 1);
+    const int column = blockIdx.x * kSlice + i / 2 * 32 + lane % 4 * 8;
+    weights[i / 2][i % 2] = __ldg(reinterpret_cast<const uint4*>(
+        p.kv_up + (head * (p.nope + width) + p.nope + row) * kLatent + column));
   }
-  CommitCopies();
+  const int own_token = threadIdx.x / (16 * kSharers), own_column = threadIdx.x / kSharers % 16 * 4;
+  const size_t run =
+      size_t((first + min(own_token, tokens - 1)) * heads + head) * p.partials.splits;
+  const Bf16* outputs = p.partials.outputs + run * kLatent + blockIdx.x * kSlice + own_column;
+  const float* log_sums = p.partials.log_sums + run;
+  // In the end a block sums 32 values of every token.
+  const int out_token = threadIdx.x / 8, out_column = blockIdx.x * 32 + threadIdx.x % 8 * 4;
+  Bf16* to = p.values + size_t((first + out_token) * heads + head) * width + out_column;
+#pragma unroll 1
+  for (int real = !rehearse; real < 2; ++real) {
+    if (real) WaitForPreviousKernel();
+    STAMP(1);
 
-  const int row = threadIdx.x / (8 * sharers), column = blockIdx.x * 64 + threadIdx.x % 8 * 8;
-  for (int first = blockIdx.z * kHeadTokenTile; first < p.partials.tokens;
-       first += gridDim.z * kHeadTokenTile) {
-    // Every block has started, or is done with the last tile, before any writes to it.
-    ClusterSync();
-    WaitForPreviousKernel();
-    const int tokens = min(kHeadTokenTile, p.partials.tokens - first);
-    if (threadIdx.x / 32 * 4 / sharers < tokens) {
-      const size_t token_head = size_t(first + min(row, tokens - 1)) * heads + head;
-      const uint4 merged = MergeRuns(p.partials, token_head, column, sharers);
-      for (int block = threadIdx.x / 8 % sharers; block < kCluster; block += sharers) {
-        Store(InClusterBlock(x + row * kStride + column, block), merged);
+    const uint2 piece = MergeRuns<kSharers>(outputs, log_sums, p.partials.splits);
+    if (threadIdx.x % kSharers == 0) Store(merged + own_token * kMergedStride + own_column, piece);
+    __syncthreads();
+    if (real && p.late) LetNextKernelStart();
+    STAMP(2);
+#pragma unroll
+    for (int token = 0; token < kTokens; token += 8) {
+      float sums[4] = {};
+#pragma unroll
+      for (int part = 0; part < 2; ++part) {
+        const uint4 x =
+            Load<uint4>(merged + (token + lane / 4) * kMergedStride + part * 32 + lane % 4 * 8);
+        MmaEightColumns(sums, weights[part][0], weights[part][1], x);
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int row = warp * 16 + i / 2 * 8 + lane / 4;
+        products[(token + lane % 4 * 2 + i % 2) * kProductStride + row] = sums[i];
       }
     }
-    StartPrefetch(p.prefetch);
-    WaitForCopies<0>();
-    ClusterSync();
-    Bf16* to = p.values + (size_t(first) * heads + head) * p.value_width + first_column;
-    HeadProduct<false>(x, kStride, tokens, weights, kStride, columns, kLatent,
-                       [&](int token, int at, uint32_t pair) {
-                         Store(to + token * heads * p.value_width + at, pair);
-                       });
+    STAMP(3);
+    ClusterArrive();
+    ClusterWait();
+    STAMP(4);
+    if (out_token < tokens && out_column < width) {
+      const float4 sum =
+          SumOverCluster<kCluster>(products + out_token * kProductStride + out_column);
+      if (real) Store(to, uint2{PackBf16(sum.x, sum.y), PackBf16(sum.z, sum.w)});
+    }
+    STAMP(5);
+    // A block's shared memory must outlive the others' reads.
+    ClusterArrive();
+    ClusterWait();
   }
+  STAMP(6);
 }
 
-// A warp to 64 columns of one head of one token.
+// A block to one head of one token.
 __global__ void __launch_bounds__(kThreads) MergeAttention(const Partials partials, Bf16* merged) {
+  constexpr int kSharers = kThreads * 4 / kLatent;
+  const int column = threadIdx.x / kSharers * 4;
+  const size_t run = size_t(blockIdx.x) * partials.splits;
   WaitForPreviousKernel();
-  const int column = threadIdx.x / 32 * 64 + threadIdx.x % 8 * 8;
-  const uint4 chunk = MergeRuns(partials, blockIdx.x, column, 4);
-  if (threadIdx.x % 32 < 8) Store(merged + size_t(blockIdx.x) * kLatent + column, chunk);
+  const uint2 piece = MergeRuns<kSharers>(partials.outputs + run * kLatent + column,
+                                          partials.log_sums + run, partials.splits);
+  if (threadIdx.x % kSharers == 0) Store(merged + size_t(blockIdx.x) * kLatent + column, piece);
+}
+
+template <int kSharers>
+cudaError_t LaunchFor(const ValueParams& p, bool overlap, cudaStream_t stream) {
+  const size_t shared = RoundUp(kTokenTile / kSharers, 8) *
+                        (kMergedStride * sizeof(Bf16) + kProductStride * sizeof(float));
+  const dim3 grid(kCluster, p.partials.heads, CeilDiv(p.partials.tokens, kTokenTile));
+  return LaunchLink(ProjectValues<kSharers>, {grid, dim3(kThreads), shared, overlap, kCluster},
+                    stream, p, Knob("LAB_vr", 0));
 }
 
 }  // namespace
@@ -125,15 +168,11 @@ cudaError_t LaunchMerge(const Partials& partials, Bf16* merged, cudaStream_t str
 }
 
 cudaError_t LaunchValues(const ValueParams& p, bool overlap, cudaStream_t stream) {
-  const int tokens = p.partials.tokens;
-  const int block_columns = RoundUp(CeilDiv(p.value_width, kCluster), 8);
-  const int sharers = tokens <= 8 ? 4 : tokens <= 16 ? 2 : 1;
-  const int x_rows = std::min(kHeadTokenTile, RoundUp(tokens, 16));
-  const size_t shared = (block_columns + x_rows) * kStride * sizeof(Bf16);
-  const dim3 grid(kCluster, p.partials.heads,
-                  std::min(CeilDiv(tokens, kHeadTokenTile), kMaxTokenGroups));
-  return LaunchLink(ProjectValues, {grid, dim3(kThreads), shared, overlap, kCluster}, stream, p,
-                    block_columns, sharers);
+  static_assert(kThreads / 32 * 16 == kMaxHeadWidth && kCluster * 32 == kMaxHeadWidth);
+  if (p.partials.tokens <= 4) return LaunchFor<8>(p, overlap, stream);
+  if (p.partials.tokens <= 8) return LaunchFor<4>(p, overlap, stream);
+  if (p.partials.tokens <= 16) return LaunchFor<2>(p, overlap, stream);
+  return LaunchFor<1>(p, overlap, stream);
 }
 
 }  // namespace glm::attention

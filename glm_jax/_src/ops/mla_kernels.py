@@ -42,7 +42,7 @@ def check_supported(config: ModelConfig, heads: int) -> None:
         require(getattr(config, name) == size, f"{name} = {size}", getattr(config, name))
     for name in ("qk_nope_head_dim", "v_head_dim"):
         size = getattr(config, name)
-        require(size % 8 == 0 and size <= 512, f"{name} a multiple of 8 up to 512", size)
+        require(size % 8 == 0 and size <= 256, f"{name} a multiple of 8 up to 256", size)
     for name, size in (
         ("hidden_size", config.hidden_size),
         ("q_lora_rank", config.q_lora_rank),

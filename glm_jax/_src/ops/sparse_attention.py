@@ -17,8 +17,8 @@ _KEY_TILE = 128
 _KERNEL_LATENT = 512
 _KERNEL_HEADS = 16
 _KERNEL_KEYS = 64
-# Two on each multiprocessor of the smallest supported GPU.
-_RESIDENT_BLOCKS = 264
+# One on each multiprocessor of the smallest supported GPU.
+_RESIDENT_BLOCKS = 132
 
 _Softmax = tuple[jax.Array, jax.Array, jax.Array]
 
