@@ -15,6 +15,17 @@ if [[ $# -gt 0 && $1 != -* ]]; then
   shift
 fi
 
+# Prints the room for a chat reply, then the model's name.
+describe='
+import json, sys
+listing = sys.stdin.read() or sys.exit("No model list. Is the server up, and the key right?")
+model = json.loads(listing)["data"][0]
+if model.get("synthetic_acceptance_length"):
+    sys.exit("The server runs with --synthetic-acceptance-length, so its text is wrong.")
+print(min(16384, (model.get("max_model_len") or 8192) // 2), model["id"])'
+served=$(curl -sSf -H "Authorization: Bearer $key" "$url/v1/models" | python3 -c "$describe")
+read -r max_tokens model <<<"$served"
+
 case $mode in
   completions)
     client=local-completions
@@ -24,21 +35,13 @@ case $mode in
     client=local-chat-completions
     settings="base_url=$url/v1/chat/completions"
     # Reasoning needs far more room than lm_eval's default of 256 tokens.
-    set -- --apply_chat_template --fewshot_as_multiturn --gen_kwargs max_tokens=4096 "$@"
+    set -- --apply_chat_template --fewshot_as_multiturn --gen_kwargs "max_tokens=$max_tokens" "$@"
     ;;
   *)
     echo "The mode must be 'completions' or 'chat', not '$mode'." >&2
     exit 2
     ;;
 esac
-
-model=$(curl --silent --show-error --fail --header "Authorization: Bearer $key" "$url/v1/models" |
-  python3 -c '
-import json, sys
-model = json.loads(sys.stdin.read() or sys.exit("No model list: is the server up, and the key right?"))["data"][0]
-if model.get("synthetic_acceptance_length"):
-    sys.exit("The server forces draft acceptance, so its text is wrong. Restart it without --synthetic-acceptance-length.")
-print(model["id"])')
 
 exec lm_eval --model "$client" \
   --model_args "model=$model,$settings,num_concurrent=32,timeout=1800" \

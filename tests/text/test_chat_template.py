@@ -1,3 +1,4 @@
+import hashlib
 import json
 
 import pytest
@@ -113,3 +114,26 @@ def test_missing_or_broken_template_is_named(tmp_path, tokenizer):
 def test_bad_input_names_its_cause(tmp_path, tokenizer, arguments, cause):
     with pytest.raises(RequestError, match=cause):
         from_source("x", tmp_path, tokenizer).encode(*arguments)
+
+
+AGENT_TOOLS = [{"type": "function", "function": {"name": "ls", "description": "<é> & 'x'"}}]
+AGENT_CALL = {"type": "function", "function": {"name": "ls", "arguments": {"z": [1], "a": " é\n"}}}
+AGENT_TURNS = [
+    {"role": "system", "content": "Be brief."},
+    *HI,
+    {"role": "assistant", "content": " Hello. ", "reasoning_content": "greet"},
+    {"role": "user", "content": "List it."},
+    {"role": "assistant", "content": "", "reasoning_content": "ls", "tool_calls": [AGENT_CALL] * 2},
+    {"role": "tool", "content": "a\n"},
+    {"role": "tool", "content": "b"},
+]
+
+
+@pytest.mark.parametrize(
+    ("version", "digest"), [("5.1", "7243b827e0f4ec59"), ("5.2", "911c2165b293dd91")]
+)
+def test_renders_as_transformers_does(tmp_path, tokenizer, version, digest):
+    """The digests are of what `apply_chat_template` gave in transformers 5.24."""
+    template = ChatTemplate(write_chat_files(tmp_path, version), tokenizer)
+    text = tokenizer.decode(template.encode(AGENT_TURNS, AGENT_TOOLS).token_ids)
+    assert hashlib.sha256(text.encode()).hexdigest().startswith(digest), text
