@@ -33,5 +33,7 @@ command -v "${CXX:-c++}" >/dev/null || fail "install a C++ compiler (Debian: g++
 echo "Installing glm-jax into $venv. This takes a few minutes, once." >&2
 extras=$(IFS=, && echo "${*:+[$*]}")
 rm -f "$venv/installed"
-"$venv/bin/pip" install --quiet --editable ".$extras" ${JAX_VERSION:+"jax==$JAX_VERSION"} >&2
+# Compiling every dependency's bytecode ahead would take as long as all the rest.
+"$venv/bin/pip" install --quiet --no-compile --editable ".$extras" \
+  ${JAX_VERSION:+"jax==$JAX_VERSION"} >&2
 echo "$wanted" >"$venv/installed"
