@@ -27,7 +27,7 @@ def resolve_model(model: str | Path | None, *, weights: bool = True) -> Path:
         return path
     if isinstance(model, Path) or not _HUB_ID.fullmatch(model):
         raise CheckpointError(
-            f"there is no folder {str(model)!r}, and it is not a Hugging Face id of the form owner/name"
+            f"there is no folder {str(model)!r}, and it is not a Hugging Face id (owner/name)"
         )
     return _download(model, weights)
 
