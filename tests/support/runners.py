@@ -1,0 +1,29 @@
+"""Runners that compile only the programs that a test really uses."""
+
+import contextlib
+import functools
+
+from glm_jax import LLM
+from glm_jax._src import ranks
+from glm_jax._src.engine.engine import Engine
+from glm_jax._src.engine_config import EngineConfig
+from glm_jax._src.runner.runner import Runner
+
+_SMALL = {"dtype": "float32", "max_num_seqs": 1, "max_num_batched_tokens": 64, "max_model_len": 512}
+
+
+def _start(folder, options):
+    config = EngineConfig(model=folder and str(folder), **{**_SMALL, **options})
+    return config, ranks.start(config, make_runner=functools.partial(Runner, warm_up=False))
+
+
+@contextlib.contextmanager
+def lazy_runner(folder, **options):
+    with _start(folder, options)[1] as group:
+        yield group.runner
+
+
+@contextlib.contextmanager
+def lazy_llm(folder, **options):
+    with LLM.from_engine(Engine(*_start(folder, options))) as llm:
+        yield llm
