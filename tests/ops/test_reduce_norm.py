@@ -112,6 +112,19 @@ def test_independent_calls_are_kept_ordered_and_per_rank_even_when_unused(worksp
     assert all((result == 5).all() for result in compiled(*partials))
 
 
+def test_the_program_does_not_depend_on_whether_an_inner_jit_was_traced_before(workspace):
+    def call(x):
+        return fused_allreduce_rms_norm(x, x, jnp.ones(64), workspace=workspace)[0]
+
+    inner = jax.jit(call)
+
+    def program():
+        outer = per_rank(workspace.mesh, lambda x: call(inner(call(x))))
+        return outer.lower(np.ones((4, 2, 64), np.float32)).as_text()
+
+    assert program() == program()
+
+
 def test_the_call_adds_no_effect_which_would_cost_the_fast_dispatch(workspace):
     assert not tail(workspace.mesh, workspace).trace(random_case(4, 1, 64)).jaxpr.effects
 

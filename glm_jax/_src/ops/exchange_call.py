@@ -21,15 +21,35 @@ from glm_jax._src.errors import ConfigError
 from glm_jax._src.ops.workspace import Workspace
 
 
-class _LastCalls(threading.local):
-    """For each workspace, the trace of this thread's latest call on it, and a result of that."""
+class _LastResults(threading.local):
+    """A result of the latest call on each workspace, in each of this thread's recent traces.
+
+    One for each trace, so that tracing an inner `jit` does not erase its caller's. The caller's
+    program would then depend on whether the inner one was already in JAX's cache.
+    """
+
+    _REMEMBERED = 64
 
     def __init__(self) -> None:
-        self.on: weakref.WeakKeyDictionary[Workspace, tuple[Any, jax.Array]]
-        self.on = weakref.WeakKeyDictionary()
+        self._traces: weakref.WeakKeyDictionary[Workspace, list[tuple[Any, jax.Array]]]
+        self._traces = weakref.WeakKeyDictionary()
+
+    def take(self, workspace: Workspace) -> jax.Array | None:
+        traces, current = self._traces.get(workspace, []), jax.extend.core.get_opaque_trace_state()
+        for index, (trace, result) in enumerate(traces):
+            if trace == current:
+                # Those after it were nested in it, and have ended.
+                del traces[index:]
+                return result
+        return None
+
+    def put(self, workspace: Workspace, result: jax.Array) -> None:
+        traces = self._traces.setdefault(workspace, [])
+        traces.append((jax.extend.core.get_opaque_trace_state(), result))
+        del traces[: -self._REMEMBERED]
 
 
-_last_calls = _LastCalls()
+_last_results = _LastResults()
 
 
 def exchange_call(
@@ -53,9 +73,8 @@ def exchange_call(
 
     # XLA may reorder calls that share no data, and on CPU each rank picks its own order. So the
     # previous call's result rides along as an operand that nothing reads.
-    trace = jax.extend.core.get_opaque_trace_state()
-    last_trace, last_result = _last_calls.on.get(workspace, (None, operands[0]))
-    if trace == last_trace and not any(operand is last_result for operand in operands):
+    last_result = _last_results.take(workspace)
+    if last_result is not None and not any(operand is last_result for operand in operands):
         operands.append(last_result)
     # A CUDA handler knows its device. A CPU handler is told, by its last operand.
     if workspace.platform == "cpu":
@@ -69,7 +88,7 @@ def exchange_call(
         attributes=(("workspace", np.int64(workspace.id)), *attributes.items()),
     )
     if isinstance(results[-1], jax.core.Tracer):
-        _last_calls.on[workspace] = trace, results[-1]
+        _last_results.put(workspace, results[-1])
     return results
 
 
