@@ -33,7 +33,9 @@ command -v "${CXX:-c++}" >/dev/null || fail "install a C++ compiler (Debian: g++
 echo "Installing glm-jax into $venv. This takes a few minutes, once." >&2
 extras=$(IFS=, && echo "${*:+[$*]}")
 rm -f "$venv/installed"
-# Compiling every dependency's bytecode ahead would take as long as all the rest.
 "$venv/bin/pip" install --quiet --no-compile --editable ".$extras" \
   ${JAX_VERSION:+"jax==$JAX_VERSION"} >&2
+# Bytecode for all of every dependency takes minutes. This makes it for the parts that are used.
+PYTHONDONTWRITEBYTECODE= "$venv/bin/python" -c '
+import glm_jax._src.cli.main, glm_jax._src.runner.runner, glm_jax._src.server.run'
 echo "$wanted" >"$venv/installed"
