@@ -1,11 +1,10 @@
-// A cluster owns 64 rows of the weights, and its blocks split K. That fills every SM whatever N is,
-// while each block reads only its own slice of the tokens.
+// A block owns 16 to 64 rows of the weights: more for more tokens, which every block must read too.
+// Where that makes too few blocks to fill the GPU, a cluster of them splits K.
 #include <algorithm>
 
 #include "common/launch.cuh"
 #include "linear/device.cuh"
 #include "linear/linear.h"
-#include "linear/tune.h"
 
 namespace glm {
 namespace {
@@ -31,28 +30,16 @@ struct Geometry {
 
 struct Plan {
   int splits, stages;
-  // Steps beyond the first stages that are pulled into L2 at the start.
-  int prefetch_steps;
   // A barrier and the inbox for the cluster's partial sums follow the stages.
   int inbox_offset;
   // Pairs of neighbouring results that each block of the cluster adds up.
   int share;
-  int run;
 };
 
 __device__ __forceinline__ void WaitForOldestStage(int stages) {
-  switch (stages) {
-    case 2:
-      return WaitForCopies<0>();
-    case 3:
-      return WaitForCopies<1>();
-    case 4:
-      return WaitForCopies<2>();
-    case 5:
-      return WaitForCopies<3>();
-    default:
-      return WaitForCopies<4>();
-  }
+  if (stages == 2) return WaitForCopies<0>();
+  if (stages == 3) return WaitForCopies<1>();
+  WaitForCopies<2>();
 }
 
 __device__ __forceinline__ void StorePair(const LinearArgs& args, int token, int row, float2 sum) {
@@ -168,14 +155,6 @@ __global__ __launch_bounds__(kThreads) void LinearKernel(const LinearArgs args, 
                   column < args.k);
     }
   };
-  auto prefetch = [&](int first, int count) {
-    const int row = threadIdx.x / (kThreads / G::kRows);
-    const int from = (first_step + first) * G::kStep;
-    const int to = min((first_step + min(steps, first + count)) * G::kStep, args.k);
-    if (threadIdx.x % (kThreads / G::kRows) == 0 && first_row + row < args.n && from < to) {
-      PrefetchL2Bulk(args.w + size_t(first_row + row) * args.k + from, (to - from) * 2);
-    }
-  };
 
   LetNextKernelStart();
   const int lead = plan.stages - 1;
@@ -185,7 +164,6 @@ __global__ __launch_bounds__(kThreads) void LinearKernel(const LinearArgs args, 
     if (step < steps) copy_tokens(step, step);
     CommitCopies();
   }
-  prefetch(lead, plan.prefetch_steps);
   uint64_t* const arrived = reinterpret_cast<uint64_t*>(shared + plan.inbox_offset);
   const int owned =
       max(0, min(plan.share, args.tokens * G::kRows / 2 - int(blockIdx.x) * plan.share));
@@ -208,8 +186,6 @@ __global__ __launch_bounds__(kThreads) void LinearKernel(const LinearArgs args, 
   const int warp = threadIdx.x / 32;
   const int part = warp / G::kWarpsAlongN, warp_row = warp % G::kWarpsAlongN * 32;
   for (int step = 0, stage = 0, free_stage = lead; step < steps; ++step) {
-    if (plan.run && (step & (plan.run - 1)) == 0)
-      prefetch(step + lead + plan.prefetch_steps, plan.run);
     WaitForOldestStage(plan.stages);
     __syncthreads();
     if (step + lead < steps) {
@@ -244,15 +220,14 @@ template <int kRows, int kTokenTiles>
 cudaError_t LaunchFor(const LinearArgs& args, cudaStream_t stream) {
   using G = Geometry<kRows, kTokenTiles>;
   const int groups = CeilDiv(args.n, kRows), steps = CeilDiv(args.k, G::kStep);
-  const int resident = SmCount() * (G::kTokens <= 32 ? 2 : 1);
+  const int sms = SmCount();
 
+  // Two blocks share an SM, except at 128 tokens. A fourth stage pays while none needs a third.
   Plan plan;
-  plan.splits =
-      std::clamp(resident * 15 / 16 / groups, 1, std::min(kMaxCluster, CeilDiv(steps, 2)));
-  plan.splits = Tune("LIN_SPLITS", plan.splits);
-  plan.stages = std::min(Tune("LIN_STAGES", 4), CeilDiv(steps, plan.splits) + 1);
-  plan.prefetch_steps = Tune("LIN_AHEAD", args.overlap ? 2 : 0);
-  plan.run = Tune("LIN_RUN", 0);
+  const int wanted = G::kTokens <= 64 ? sms * 3 / 2 : sms;
+  plan.splits = std::clamp(wanted / groups, 1, std::min(kMaxCluster, CeilDiv(steps, 2)));
+  const int stages = G::kTokens <= 16 && groups <= 2 * sms ? 4 : 3;
+  plan.stages = std::min(stages, CeilDiv(steps, plan.splits) + 1);
   plan.share = CeilDiv(args.tokens * kRows / 2, plan.splits);
   plan.inbox_offset =
       std::max(plan.stages * G::kStageBytes, G::kWarpsAlongK * G::kTokens * G::kSumStride * 4);
@@ -261,7 +236,7 @@ cudaError_t LaunchFor(const LinearArgs& args, cudaStream_t stream) {
   LaunchShape shape{dim3(plan.splits, groups), kThreads, size_t(plan.inbox_offset + inbox_bytes)};
   shape.overlap = args.overlap;
   shape.cluster = plan.splits;
-  shape.leave_shared = Tune("LIN_CARVE", 1);
+  shape.leave_shared = true;
   return Launch(LinearKernel<G>, shape, stream, args, plan);
 }
 
@@ -277,14 +252,9 @@ cudaError_t LaunchLinear(const LinearArgs& given, cudaStream_t stream) {
   if (args.out_stride == 0) {
     args.out_stride = args.output == LinearOutput::kSwiGlu ? args.n / 2 : args.n;
   }
-  const int rows = Tune("LIN_ROWS", 64);
-  if (rows == 16 && args.tokens <= 8) return LaunchFor<16, 1>(args, stream);
-  if (rows == 32 && args.tokens <= 8) return LaunchFor<32, 1>(args, stream);
-  if (rows == 32 && args.tokens <= 16) return LaunchFor<32, 2>(args, stream);
-  if (rows == 32 && args.tokens <= 32) return LaunchFor<32, 4>(args, stream);
-  if (args.tokens <= 8) return LaunchFor<64, 1>(args, stream);
-  if (args.tokens <= 16) return LaunchFor<64, 2>(args, stream);
-  if (args.tokens <= 32) return LaunchFor<64, 4>(args, stream);
+  if (args.tokens <= 8) return LaunchFor<16, 1>(args, stream);
+  if (args.tokens <= 16) return LaunchFor<32, 2>(args, stream);
+  if (args.tokens <= 32) return LaunchFor<32, 4>(args, stream);
   if (args.tokens <= 64) return LaunchFor<64, 8>(args, stream);
   return LaunchFor<64, 16>(args, stream);
 }

@@ -1,6 +1,6 @@
 // Both GEMMs of every picked expert and of the shared one, in one kernel that never lets memory
 // rest. Each SM runs one block. Its producer warp claims items from a global counter and streams
-// their weights and tokens into a ring in shared memory; 16 consumer warps decode and multiply.
+// their weights and tokens into a ring in shared memory; the consumer warps decode and multiply.
 //
 // All gate-and-up items come before all down items, and a down item waits only for its own tile.
 // So an item waits only for ones that running blocks already hold, and the kernel cannot deadlock.
@@ -16,10 +16,10 @@
 namespace glm::moe {
 namespace {
 
-// A last warp does the chores that nothing in this kernel waits for.
+// A last warp does the chores that would hold up the others.
 constexpr int kProducerWarp = kConsumerWarps, kChoreWarp = kConsumerWarps + 1;
 constexpr int kThreads = 32 * (kChoreWarp + 1);
-constexpr int kPlanBarrier = 5;
+static_assert(32 * kConsumerWarps >= kMaxExperts);
 
 __device__ __forceinline__ void Stamp(const DecodeArgs& args, int slot) {
 #ifndef GLM_EMULATED
@@ -48,12 +48,15 @@ __device__ __forceinline__ void PrefetchSharedExpert(const DecodeArgs& args) {
   }
 }
 
-// The bound leaves registers for the router, which is still running when this starts.
+#ifndef LB
+#define LB 512
+#endif
+// The bound leaves registers for the selection, which is still running when this starts.
 template <typename F>
-__global__ __launch_bounds__(1024) void DecodeKernel(const __grid_constant__ DecodeArgs args) {
+__global__ __launch_bounds__(LB, 1) void DecodeKernel(const __grid_constant__ DecodeArgs args) {
   Shared& shared = *SharedMemory<Shared>();
   const Sizes& sizes = args.problem.sizes;
-  const int warp = threadIdx.x / 32;
+  const int warp = threadIdx.x / 32, routes = sizes.tokens * sizes.top_k;
   Stamp(args, 0);
   if (threadIdx.x < kStages) {
     InitBarrier(&shared.full[threadIdx.x], 1);
@@ -61,20 +64,20 @@ __global__ __launch_bounds__(1024) void DecodeKernel(const __grid_constant__ Dec
     if (threadIdx.x == 0) InitBarrier(&shared.planned, 1);
     FenceSharedForBulk();
   }
-  for (int i = threadIdx.x; i < sizeof shared.zeros; i += kThreads) shared.zeros[i] = 0;
   shared.plan.Clear();
   __syncthreads();
-  const LaneBias bias(args.selection.bias, args.ids ? 0 : sizes.experts);
 
   if (warp == kChoreWarp) {
     if (threadIdx.x % 32 == 0) PrefetchSharedExpert(args);
     __syncwarp();
     WaitForPreviousKernel();
     WaitForPhase(&shared.planned, 0);
-    for (int token = blockIdx.x; token < sizes.tokens; token += gridDim.x) {
-      ReportRoutes(args, bias, token, shared.plan);
+    for (int route = blockIdx.x * 32 + threadIdx.x % 32; route < routes; route += gridDim.x * 32) {
+      const unsigned id = __ldcg(args.ids + route);
+      args.problem.route_map[route] =
+          id < sizes.experts ? shared.plan.RowOf(route / sizes.top_k, id) : -1;
     }
-    return;
+    return PublishStored(shared, args.problem.scratch);
   }
 
   for (int i = threadIdx.x; i < sizes.experts * 3; i += 32 * kChoreWarp) {
@@ -85,12 +88,11 @@ __global__ __launch_bounds__(1024) void DecodeKernel(const __grid_constant__ Dec
   WaitForPreviousKernel();
   Stamp(args, 2);
   Producer<F> producer(args, shared);
-  if (warp == kProducerWarp) {
-    producer.ClaimNext();
-  } else {
-    for (int token = warp; token < sizes.tokens; token += kConsumerWarps) {
-      AddRoutes(args, bias, token, shared.plan);
-    }
+  if (warp == kProducerWarp) producer.ClaimNext();
+#pragma unroll 1
+  for (int route = threadIdx.x; route < routes; route += 32 * kChoreWarp) {
+    const unsigned id = __ldcg(args.ids + route);
+    if (id < sizes.experts) shared.plan.Add(route / sizes.top_k, id);
   }
   WaitForCopies<0>();
   SyncSome(kPlanBarrier, 32 * kChoreWarp);
@@ -100,18 +102,10 @@ __global__ __launch_bounds__(1024) void DecodeKernel(const __grid_constant__ Dec
   if (threadIdx.x == 0) Arrive(&shared.planned);
   Stamp(args, 3);
 
-  if (warp == kProducerWarp) return producer.Run();
-  int count = 0;
-  for (Ring ring;;) {
-    WaitForPhase(&shared.full[ring.stage], ring.parity);
-    const Item item = shared.items[ring.stage];
-    Stamp(args, item.steps ? min(5 + count++, 60) : 4);
-    if (item.steps == 0) return;
-    if (item.is_shared) {
-      Consume<Bf16>(item, shared, ring, args.problem.scratch);
-    } else {
-      Consume<F>(item, shared, ring, args.problem.scratch);
-    }
+  if (warp == kProducerWarp) {
+    producer.Run();
+  } else {
+    Consumer<F>(shared).Run([&](int slot) { Stamp(args, slot); });
   }
 }
 
@@ -136,10 +130,10 @@ cudaError_t LaunchDecode(DecodeArgs args, cudaStream_t stream) {
 }  // namespace
 
 cudaError_t LaunchDecodeBlock(const Problem& problem, const __nv_bfloat16* router,
-                              Selection selection, const ExpertSet& shared, cudaStream_t stream) {
-  selection.parts = LogitParts(problem.sizes);
-  if (cudaError_t status = LaunchRouter(problem, router, selection, stream)) return status;
-  return LaunchDecode({problem, nullptr, selection, shared}, stream);
+                              const Selection& selection, const ExpertSet& shared,
+                              cudaStream_t stream) {
+  if (cudaError_t status = LaunchRouting(problem, router, selection, stream)) return status;
+  return LaunchDecode({problem, selection.ids, shared}, stream);
 }
 
 cudaError_t LaunchDecodeExperts(const Problem& problem, const int* ids, cudaStream_t stream) {

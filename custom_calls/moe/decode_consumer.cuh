@@ -1,4 +1,4 @@
-// The decode kernel's consumer warps: each multiplies one tile of 16 weight rows by an item's
+// The decode kernel's consumer warps: they multiply the ring's weights by an item's
 // tokens.
 #pragma once
 
@@ -8,9 +8,9 @@
 
 namespace glm::moe {
 
-// A lane's four sums for every 8 rows of a tile, as an MMA leaves them.
+// A lane's four sums for each tile of weights and every 8 tokens, as an MMA leaves them.
 template <typename F>
-using Sums = float[Geometry<F>::kTokenTiles][4];
+using Sums = float[kWarpTiles][Geometry<F>::kTokenTiles][4];
 
 // Adds up blocks of weights times tokens, in kPasses MMAs along the tokens.
 //
@@ -24,169 +24,232 @@ class Accumulator {
   static constexpr bool kByRun = std::is_same_v<F, Nvfp4>;
   static constexpr int kPassRows = kByRun ? 2 : 8;
 
-  __device__ Accumulator(int tile, int first_block, int rows) : tile_(tile), rows_(rows) {
-    const int group = lane_ / 4, quad = lane_ % 4;
-    reads_tokens_ = !kByRun || quad == group / 2;
-    // The zeros are read from other banks than the tokens.
-    offset_ = reads_tokens_
-                  ? group % kPassRows * kStride + first_block * kColumnBlockBytes + quad * 32
-                  : (group / 2 * 32 + 64) % 128;
-  }
+  __device__ Accumulator(int first_tile, int rows) : first_tile_(first_tile), rows_(rows) {}
 
-  __device__ void Start(const Shared& shared, const Stage& stage) {
-    tokens_ = (reads_tokens_ ? stage.tokens : shared.zeros) + offset_;
-  }
+  // Where the lane's columns of its first token start.
+  __device__ int TokenOffset() const { return lane_ / 4 % kPassRows * kStride + lane_ % 4 * 32; }
 
-  __device__ void Add(const char* weights, int index) {
-    const char* block = weights + index * F::kBlockBytes;
-    const float2 scales = F::Scales(block, tile_, lane_);
-    Fragments a[2];
-    F::Unpack(block, tile_, 0, lane_, a[0]);
-    F::Unpack(block, tile_, 1, lane_, a[1]);
+  // Calls that may overlap in time should differ in `turn`, which must be a constant.
+  __device__ void Add(const char* block, const char* tokens, int turn) {
+    float2 scales[kWarpTiles];
+    Fragments a[kWarpTiles][2];
+#pragma unroll
+    for (int t = 0; t < kWarpTiles; ++t) {
+      scales[t] = F::Scales(block, first_tile_ + t, lane_);
+      F::Unpack(block, first_tile_ + t, 0, lane_, a[t][0]);
+      F::Unpack(block, first_tile_ + t, 1, lane_, a[t][1]);
+    }
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       if (!kByRun && pass > 0 && pass * kPassRows >= rows_) continue;
       // Slots past the last row hold old bytes, which reach only sums that are never stored.
-      const char* token =
-          tokens_ + (reads_tokens_ ? pass * kPassRows * kStride : 0) + index * kColumnBlockBytes;
-      float unscaled[4] = {};
+      const uint4* token = reinterpret_cast<const uint4*>(tokens + pass * kPassRows * kStride);
+      uint4(&x)[2] = x_[(turn * kPasses + pass) % kBuffers];
+      if (!kByRun || lane_ % 4 == lane_ / 8) x[0] = token[0], x[1] = token[1];
+      float unscaled[kWarpTiles][4] = {};
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const uint4 x = reinterpret_cast<const uint4*>(token)[half];
-        MmaBf16(unscaled, a[half][0], x.x, x.y);
-        MmaBf16(unscaled, a[half][1], x.z, x.w);
+      for (int step = 0; step < 4; ++step) {
+        const uint4& b = x[step / 2];
+#pragma unroll
+        for (int t = 0; t < kWarpTiles; ++t) {
+          MmaBf16(unscaled[t], a[t][step / 2][step % 2], step % 2 ? b.z : b.x,
+                  step % 2 ? b.w : b.y);
+        }
       }
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        sums_[pass][i] = fmaf(unscaled[i], i < 2 ? scales.x : scales.y, sums_[pass][i]);
+      for (int i = 0; i < 4 * kWarpTiles; ++i) {
+        float& sum = sums_[i / 4][pass][i % 4];
+        sum = fmaf(unscaled[i / 4][i % 4], i % 4 < 2 ? scales[i / 4].x : scales[i / 4].y, sum);
       }
     }
   }
 
   __device__ void Finish(Sums<F>& out) const {
 #pragma unroll
-    for (int i = 0; i < 4 * kPasses; ++i) {
-      float sum = sums_[i / 4][i % 4];
-      if constexpr (kByRun) {
-        sum += __shfl_xor_sync(~0u, sum, 1);
-        sum += __shfl_xor_sync(~0u, sum, 2);
-        if (i < 4 || lane_ % 4 == i / 4) out[0][i % 4] = sum;
-      } else {
-        out[i / 4][i % 4] = sum;
+    for (int pass = 0; pass < kPasses; ++pass) {
+#pragma unroll
+      for (int i = 0; i < 4 * kWarpTiles; ++i) {
+        float sum = sums_[i / 4][pass][i % 4];
+        if constexpr (kByRun) {
+          sum += __shfl_xor_sync(~0u, sum, 1);
+          sum += __shfl_xor_sync(~0u, sum, 2);
+          if (pass == 0 || lane_ % 4 == pass) out[i / 4][0][i % 4] = sum;
+        } else {
+          out[i / 4][pass][i % 4] = sum;
+        }
       }
     }
   }
 
  private:
-  static constexpr int kStride = Geometry<F>::kTokenStride;
+  static constexpr int kStride = Geometry<F>::kTokenStride, kBuffers = 2 * kWarpTiles;
 
-  const int lane_ = threadIdx.x % 32, tile_, rows_;
-  bool reads_tokens_;
-  int offset_;
-  const char* tokens_;
-  float sums_[kPasses][4] = {};
+  const int lane_ = threadIdx.x % 32, first_tile_, rows_;
+  // A lane that loads no token keeps these zeros.
+  uint4 x_[kBuffers][2] = {};
+  float sums_[kWarpTiles][kPasses][4] = {};
 };
 
-__device__ __forceinline__ void Release(Shared& shared, Ring& ring) {
-  __syncwarp();
-  if (threadIdx.x % 32 == 0) Arrive(&shared.empty[ring.stage]);
-  ring.Advance();
-}
+template <typename Routed>
+class Consumer {
+ public:
+  __device__ explicit Consumer(Shared& shared) : shared_(shared) {}
 
-// Runs the warp's share of an item, and keeps the last stage.
-template <typename F, int kPasses>
-__device__ __forceinline__ void Multiply(const Item& item, Shared& shared, Ring& ring, int part,
-                                         int tile, Sums<F>& sums) {
-  using G = Geometry<F>;
-  const int first_block = item.is_down ? 0 : part * G::kPartBlocks;
-  const int step_blocks = item.is_down ? G::kPartBlocks : kParts * G::kPartBlocks;
-  int blocks_left = item.is_down && part >= item.parts ? 0 : item.k_blocks - first_block;
-  Accumulator<F, kPasses> accumulator(tile, first_block, item.rows);
-  for (int steps_left = item.steps;; blocks_left -= step_blocks) {
-    const Stage& stage = shared.stages[ring.stage];
-    const char* weights = stage.weights + part * G::kPartBytes;
-    accumulator.Start(shared, stage);
-    // With many passes, unrolling would only crowd the registers.
-    if (G::kPartBlocks * kPasses <= 8 && blocks_left >= G::kPartBlocks) {
-#pragma unroll
-      for (int i = 0; i < G::kPartBlocks; ++i) accumulator.Add(weights, i);
+  template <typename Trace>
+  __device__ void Run(Trace trace) {
+    for (int count = 0;; ++count) {
+      WaitForPhase(&shared_.full[ring_.stage], ring_.parity);
+      const Item item = shared_.items[ring_.stage];
+      trace(item.steps ? min(5 + count, 60) : 4);
+      if (item.steps == 0) break;
+      if (item.is_shared) {
+        Consume<Bf16>(item);
+      } else {
+        Consume<Routed>(item);
+      }
+    }
+    if (part_ == 0) ReportStored(-1);
+  }
+
+ private:
+  template <typename F>
+  __device__ void Consume(const Item& item) {
+    Sums<F> sums;
+    if constexpr (!std::is_same_v<F, Nvfp4>) {
+      Multiply<F, Geometry<F>::kTokenTiles>(item, sums);
+    } else if (item.rows <= 2) {
+      Multiply<F, 1>(item, sums);
+    } else if (item.rows <= 4) {
+      Multiply<F, 2>(item, sums);
     } else {
+      Multiply<F, 4>(item, sums);
+    }
+    if (!item.is_down) AddParts<F>(sums);
+    ReleaseStage();
+    if (part_ >= item.parts) return;
+    Store<F>(item, sums);
+    if (!item.is_down) ReportStored(item.tile);
+  }
+
+  // Runs the warp's share of an item, and keeps the last stage.
+  template <typename F, int kPasses>
+  __device__ void Multiply(const Item& item, Sums<F>& sums) {
+    using G = Geometry<F>;
+    const int first_block = item.is_down ? 0 : part_ * G::kPartBlocks;
+    const int step_blocks = item.is_down ? G::kPartBlocks : kParts * G::kPartBlocks;
+    int blocks_left = item.is_down && part_ >= item.parts ? 0 : item.k_blocks - first_block;
+    Accumulator<F, kPasses> accumulator(first_tile_, item.rows);
+    const int token_offset = accumulator.TokenOffset() + first_block * kColumnBlockBytes;
+    for (int steps_left = item.steps;; blocks_left -= step_blocks) {
+      const Stage& stage = shared_.stages[ring_.stage];
+      auto add = [&](int i, int turn) {
+        accumulator.Add(stage.weights + part_ * G::kPartBytes + i * F::kBlockBytes,
+                        stage.tokens + token_offset + i * kColumnBlockBytes, turn);
+      };
+      // Many passes give work enough to overlap without unrolling.
+      if (G::kPartBlocks * kPasses <= 8 && blocks_left >= G::kPartBlocks) {
+#pragma unroll
+        for (int i = 0; i < G::kPartBlocks; ++i) add(i, i);
+      } else if constexpr (G::kPartBlocks > 1) {
 #pragma unroll 1
-      for (int i = 0; i < min(blocks_left, G::kPartBlocks); ++i) accumulator.Add(weights, i);
+        for (int i = 0; i < min(blocks_left, G::kPartBlocks); ++i) add(i, 0);
+      }
+      if (--steps_left == 0) break;
+      ReleaseStage();
+      WaitForPhase(&shared_.full[ring_.stage], ring_.parity);
     }
-    if (--steps_left == 0) break;
-    Release(shared, ring);
-    WaitForPhase(&shared.full[ring.stage], ring.parity);
+    accumulator.Finish(sums);
   }
-  accumulator.Finish(sums);
-}
 
-// Leaves the total in part 0. Each warp passes its sums through the weights that it has just used.
-template <typename F>
-__device__ __forceinline__ void AddParts(Stage& stage, int part, int tile, Sums<F>& sums) {
-  constexpr int kTokenTiles = Geometry<F>::kTokenTiles;
-  static_assert(kTokenTiles * 32 * sizeof(float4) <= F::kTileBytes);
-  auto slot = [&](int of_part, int j) -> float4& {
-    char* mine = stage.weights + of_part * Geometry<F>::kPartBytes + tile * F::kTileBytes;
-    return reinterpret_cast<float4*>(mine)[j * 32 + threadIdx.x % 32];
+  // Leaves the total in part 0. Each warp passes its sums through the weights it has just used.
+  template <typename F>
+  __device__ void AddParts(Sums<F>& sums) {
+    constexpr int kTokenTiles = Geometry<F>::kTokenTiles;
+    static_assert(kTokenTiles * 32 * sizeof(float4) <= F::kTileBytes);
+    char* const weights = shared_.stages[ring_.stage].weights + first_tile_ * F::kTileBytes;
+    auto slot = [&](int part, int i) -> float4& {
+      return reinterpret_cast<float4*>(weights + part * Geometry<F>::kPartBytes)[i * 32 + lane_];
+    };
+    if (part_ > 0) {
+#pragma unroll
+      for (int i = 0; i < kWarpTiles * kTokenTiles; ++i) {
+        const float (&mine)[4] = sums[i / kTokenTiles][i % kTokenTiles];
+        slot(part_, i) = {mine[0], mine[1], mine[2], mine[3]};
+      }
+      FenceSharedForBulk();
+    }
+    SyncSome(kFirstSumBarrier + first_tile_, kParts * 32);
+    if (part_ > 0) return;
+#pragma unroll
+    for (int i = 0; i < kWarpTiles * kTokenTiles; ++i) {
+      float (&total)[4] = sums[i / kTokenTiles][i % kTokenTiles];
+#pragma unroll
+      for (int part = 1; part < kParts; ++part) {
+        const float4 term = slot(part, i);
+        total[0] += term.x, total[1] += term.y, total[2] += term.z, total[3] += term.w;
+      }
+    }
+  }
+
+  template <typename F>
+  __device__ void Store(const Item& item, const Sums<F>& sums) {
+    const int pair = lane_ / 4 * 4 + first_tile_;
+#pragma unroll
+    for (int i = 0; i < 2 * Geometry<F>::kTokenTiles; ++i) {
+      const int row = i / 2 * 8 + lane_ % 4 * 2 + i % 2;
+      if (row >= item.rows) continue;
+      auto even = [&](int t) { return sums[t][i / 2][i % 2] * item.scales[0]; };
+      auto odd = [&](int t) { return sums[t][i / 2][2 + i % 2] * item.scales[1]; };
+      __nv_bfloat16* const out = item.out + row * item.out_stride;
+      if (item.is_down) {
+        Vector<__nv_bfloat162> values;
+#pragma unroll
+        for (int t = 0; t < kWarpTiles; ++t) values.at[t] = __floats2bfloat162_rn(even(t), odd(t));
+        values.StoreTo(out + part_ * kBlock + 2 * pair);
+      } else {
+        Vector<__nv_bfloat16> values;
+#pragma unroll
+        for (int t = 0; t < kWarpTiles; ++t) {
+          values.at[t] = __float2bfloat16(SwiGlu(even(t), odd(t)) * F::kTokenScale);
+        }
+        values.StoreTo(out + pair);
+      }
+    }
+  }
+
+  __device__ void ReleaseStage() {
+    __syncwarp();
+    if (lane_ == 0) Arrive(&shared_.empty[ring_.stage]);
+    ring_.Advance();
+  }
+
+  __device__ void ReportStored(int tile) {
+    if (threadIdx.x == 0) shared_.stored_tile[reports_++ % 2] = tile;
+    SyncSome(kStoredBarrier, 32 * (kWarpsAPart + 1));
+  }
+
+  template <typename T>
+  struct alignas(kWarpTiles * sizeof(T)) Vector {
+    T at[kWarpTiles];
+    __device__ void StoreTo(void* address) const { *static_cast<Vector*>(address) = *this; }
   };
-  if (part > 0) {
-#pragma unroll
-    for (int j = 0; j < kTokenTiles; ++j) {
-      slot(part, j) = {sums[j][0], sums[j][1], sums[j][2], sums[j][3]};
-    }
-    FenceSharedForBulk();
-  }
-  SyncSome(1 + tile, kParts * 32);
-  if (part > 0) return;
-#pragma unroll
-  for (int j = 0; j < kTokenTiles; ++j) {
-#pragma unroll
-    for (int other = 1; other < kParts; ++other) {
-      const float4 term = slot(other, j);
-      sums[j][0] += term.x, sums[j][1] += term.y, sums[j][2] += term.z, sums[j][3] += term.w;
-    }
-  }
-}
 
-template <typename F>
-__device__ __forceinline__ void Consume(const Item& item, Shared& shared, Ring& ring,
-                                        int* scratch) {
-  constexpr int kTokenTiles = Geometry<F>::kTokenTiles;
-  // The four warps of a part land on four different schedulers.
-  const int part = threadIdx.x / 128, tile = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
-  Sums<F> sums;
-  if constexpr (!std::is_same_v<F, Nvfp4>) {
-    Multiply<F, kTokenTiles>(item, shared, ring, part, tile, sums);
-  } else if (item.rows <= 2) {
-    Multiply<F, 1>(item, shared, ring, part, tile, sums);
-  } else if (item.rows <= 4) {
-    Multiply<F, 2>(item, shared, ring, part, tile, sums);
-  } else {
-    Multiply<F, 4>(item, shared, ring, part, tile, sums);
-  }
-  if (!item.is_down) AddParts<F>(shared.stages[ring.stage], part, tile, sums);
-  Release(shared, ring);
+  Shared& shared_;
+  const int lane_ = threadIdx.x % 32, part_ = threadIdx.x / 32 / kWarpsAPart;
+  const int first_tile_ = threadIdx.x / 32 % kWarpsAPart * kWarpTiles;
+  Ring ring_;
+  unsigned reports_ = 0;
+};
 
-  if (part >= item.parts) return;
-  const int pair = lane / 4 * 4 + tile;
-#pragma unroll
-  for (int i = 0; i < 2 * kTokenTiles; ++i) {
-    const int row = i / 2 * 8 + lane % 4 * 2 + i % 2;
-    if (row >= item.rows) continue;
-    const float even = sums[i / 2][i % 2] * item.scales[0];
-    const float odd = sums[i / 2][2 + i % 2] * item.scales[1];
-    if (item.is_down) {
-      reinterpret_cast<__nv_bfloat162*>(
-          item.out)[(row * item.out_stride + part * kBlock) / 2u + pair] =
-          __floats2bfloat162_rn(even, odd);
-    } else {
-      item.out[row * item.out_stride + pair] = __float2bfloat16(SwiGlu(even, odd) * F::kTokenScale);
-    }
+// Tells other blocks of stored activations. The fence takes a microsecond, which no consumer has.
+__device__ __forceinline__ void PublishStored(const Shared& shared, int* scratch) {
+  for (unsigned reports = 0;; ++reports) {
+    SyncSome(kStoredBarrier, 32 * (kWarpsAPart + 1));
+    const int tile = shared.stored_tile[reports % 2];
+    if (tile < 0) return;
+    if (threadIdx.x % 32 == 0) IncrementRelease(scratch + kFirstTileCounter + tile);
+    __syncwarp();
   }
-  if (item.is_down) return;
-  __syncwarp();
-  if (lane == 0) IncrementRelease(scratch + kFirstTileCounter + item.tile);
 }
 
 }  // namespace glm::moe

@@ -1,9 +1,9 @@
-// The decode kernel's first phase. Every block works out the same routes and groups them by
-// expert for itself, which is quicker than one more kernel that would do it for all.
+// The decode kernel's first phase. Every block groups the routes by expert for itself, which is
+// quicker than one more kernel that would do it for all.
 #pragma once
 
 #include "linear/device.cuh"
-#include "moe/select.cuh"
+#include "moe/scan.cuh"
 
 namespace glm::moe {
 
@@ -18,13 +18,12 @@ struct Divisor {
 
 struct DecodeArgs {
   Problem problem;
-  // Either `ids` is given, or the kernel selects experts and also runs the shared one.
   const int* ids;
-  Selection selection;
+  // Absent if its width is 0.
   ExpertSet shared;
   // Items for each tile, in the gate-and-up phases and in the down phases.
   Divisor shared_groups{}, routed_groups{}, down_groups{};
-  int mode, pace, prefetch_kb;
+  int pace, prefetch_kb;
   long long* trace;
 };
 
@@ -65,26 +64,6 @@ struct Plan {
   }
 };
 
-// The lane's given route of this token, or -1.
-__device__ __forceinline__ int GivenExpert(const DecodeArgs& args, int token) {
-  const int lane = threadIdx.x % 32, top_k = args.problem.sizes.top_k;
-  const unsigned id = lane < top_k ? args.ids[token * top_k + lane] : -1;
-  return id < args.problem.sizes.experts ? id : -1;
-}
-
-// One warp enters one token's routes.
-__device__ __forceinline__ void AddRoutes(const DecodeArgs& args, const LaneBias& bias, int token,
-                                          Plan& plan) {
-  if (args.ids) {
-    if (const int expert = GivenExpert(args, token); expert >= 0) plan.Add(token, expert);
-    return;
-  }
-  unsigned mask = PickExperts(args.problem.sizes, args.selection, bias, token).mask;
-  for (; mask; mask &= mask - 1) {
-    plan.Add(token, threadIdx.x % 32 * kExpertsPerLane + __ffs(mask) - 1);
-  }
-}
-
 // The block's first kMaxExperts threads cut the entered routes into tiles.
 template <int kTileRows>
 __device__ __forceinline__ void MakeTiles(Plan& plan) {
@@ -110,19 +89,6 @@ __device__ __forceinline__ void MakeTiles(Plan& plan) {
     for (uint32_t mask = masks[word]; mask; mask &= mask - 1) {
       plan.row_token[row++] = word * 32 + __ffs(mask) - 1;
     }
-  }
-}
-
-// One warp writes one token's route map and weights. Only later kernels need them.
-__device__ __forceinline__ void ReportRoutes(const DecodeArgs& args, const LaneBias& bias,
-                                             int token, const Plan& plan) {
-  const Sizes& sizes = args.problem.sizes;
-  auto row_of = [&](int expert) { return expert < 0 ? -1 : plan.RowOf(token, expert); };
-  if (!args.ids) {
-    const Picks picks = PickExperts(sizes, args.selection, bias, token);
-    WriteRoutes(sizes, args.selection, picks, token, args.problem.route_map, row_of);
-  } else if (const int lane = threadIdx.x % 32; lane < sizes.top_k) {
-    args.problem.route_map[token * sizes.top_k + lane] = row_of(GivenExpert(args, token));
   }
 }
 

@@ -22,7 +22,7 @@ class Producer {
   __device__ void Run() {
     constexpr int kSharedRows = Geometry<Bf16>::kTileRows;
     const int tokens = args_.problem.sizes.tokens, tiles = shared_.plan.tile_count;
-    shared_tiles_ = args_.ids ? 0 : CeilDiv(tokens, kSharedRows);
+    shared_tiles_ = args_.shared.width ? CeilDiv(tokens, kSharedRows) : 0;
     index_ = __shfl_sync(~0u, claimed_, 0);
     RunPhase<Bf16, true, false>(shared_tiles_, args_.shared_groups);
     RunPhase<F, false, false>(tiles, args_.routed_groups);
@@ -121,7 +121,7 @@ class Producer {
     const int* counter = args_.problem.scratch + kFirstTileCounter + mine;
     unsigned busy;
     do {
-      busy = __ballot_sync(~0u, LoadAcquire(counter) != 4 * (2 * width / kBlock));
+      busy = __ballot_sync(~0u, LoadAcquire(counter) != 2 * width / kBlock);
     } while (busy & 1);
     ready_tiles_ = tile + (busy ? __ffs(busy) - 1 : 32);
     __syncwarp();

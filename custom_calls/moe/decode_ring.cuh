@@ -6,9 +6,13 @@
 
 namespace glm::moe {
 
-// A stage has four parts, and each part has one warp for each of a block's four tiles. The parts
-// of a gate-and-up item follow one another along K. Those of a down item are 4 x 64 rows.
-inline constexpr int kParts = 4, kConsumerWarps = 4 * kParts;
+// A stage has four parts. Those of a gate-and-up item follow one another along K, and those of a
+// down item are 4 x 64 rows. A consumer warp takes some of the four tiles of a part's blocks.
+#ifndef WT
+#define WT 2
+#endif
+inline constexpr int kParts = 4, kWarpTiles = WT, kWarpsAPart = 4 / kWarpTiles;
+inline constexpr int kConsumerWarps = kParts * kWarpsAPart;
 inline constexpr int kStages = 4;
 inline constexpr int kMaxPartBytes = 4 * Nvfp4::kBlockBytes;
 inline constexpr int kColumnBlockBytes = kBlock * sizeof(__nv_bfloat16);
@@ -41,18 +45,22 @@ struct alignas(16) Item {
 
 struct Shared {
   Stage stages[kStages];
-  // Stands in for a token where a lane must add nothing.
-  alignas(128) char zeros[5 * kColumnBlockBytes];
   // An item is announced in the slot of its first stage.
   Item items[kStages];
   uint64_t full[kStages], empty[kStages], planned;
+  // The tile whose activations were just stored, or -1 at the end. The two are used in turn.
+  int stored_tile[2];
   Plan plan;
   float scales[kMaxExperts * 3];
 };
 
-// Scratch holds the next item, then on other cache lines each tile's finished gate-and-up warps.
+// Scratch holds the next item, then on other cache lines each tile's finished gate-and-up items.
 inline constexpr int kFirstTileCounter = 64;
 static_assert(kFirstTileCounter + kMaxDecodeTiles + 64 <= kCounterWords);
+
+// Block barriers. Part 0 meets the chore warp at the second, and the other parts from the third on.
+inline constexpr int kPlanBarrier = kScanBarrier + 1, kStoredBarrier = kScanBarrier + 2;
+inline constexpr int kFirstSumBarrier = kScanBarrier + 3;
 
 struct Ring {
   int stage = 0;

@@ -11,7 +11,7 @@ namespace glm::moe {
 inline constexpr int kMaxExperts = 256;
 inline constexpr int kMaxTopK = 8;
 inline constexpr int kMaxDecodeTokens = 128;
-inline constexpr int kMaxLogitParts = 4;
+inline constexpr int kMaxLogitParts = 8;
 inline constexpr int kCounterWords = 2048;
 
 // Weights come in blocks of this many rows and columns.
@@ -38,7 +38,8 @@ struct Selection {
   const float* bias;
   const bool* valid;
   bool normalize;
-  // Result: [tokens, top_k].
+  // Results: [tokens, top_k], in ascending order of id. Padding gets ids -1 and weights 0.
+  int* ids;
   float* weights;
 };
 
@@ -62,14 +63,13 @@ struct Problem {
   int* scratch;
 };
 
-// Each token's best experts, as ids [tokens, top_k] in ascending order.
-cudaError_t LaunchSelect(const Sizes& sizes, const Selection& selection, int* ids,
-                         cudaStream_t stream);
+cudaError_t LaunchSelect(const Sizes& sizes, const Selection& selection, cudaStream_t stream);
 
 // The whole block for up to kMaxDecodeTokens: router, selection, routed and BF16 shared experts.
 // `selection.logits` is scratch for kMaxLogitParts.
 cudaError_t LaunchDecodeBlock(const Problem& problem, const __nv_bfloat16* router,
-                              Selection selection, const ExpertSet& shared, cudaStream_t stream);
+                              const Selection& selection, const ExpertSet& shared,
+                              cudaStream_t stream);
 
 // The routed experts alone, for given `ids` [tokens, top_k]. An id out of range means no route.
 cudaError_t LaunchDecodeExperts(const Problem& problem, const int* ids, cudaStream_t stream);

@@ -72,9 +72,10 @@ ffi::Error Select(cudaStream_t stream, ffi::BufferR2<ffi::F32> logits, Floats bi
                   HasShape(*ids, {sizes.tokens, sizes.top_k}) &&
                   HasShape(*weights, {sizes.tokens, sizes.top_k}),
               "selection takes logits [T, 256], bias [E] and valid [T]");
-  const Selection selection = {logits.typed_data(), 1,         bias.typed_data(),
-                               valid.typed_data(),  normalize, weights->typed_data()};
-  return ToError(LaunchSelect(sizes, selection, ids->typed_data(), stream), "expert selection");
+  const Selection selection = {logits.typed_data(),  1,         bias.typed_data(),
+                               valid.typed_data(),   normalize, ids->typed_data(),
+                               weights->typed_data()};
+  return ToError(LaunchSelect(sizes, selection, stream), "expert selection");
 }
 
 ffi::Error RoutedExperts(cudaStream_t stream, Matrix x, Ints ids, Packed gate_up, Packed down,
@@ -97,7 +98,8 @@ ffi::Error DecodeBlock(cudaStream_t stream, Matrix x, Flags valid, Bf16s router,
                        Bf16s shared_down, ffi::Result<Matrix> rows, ffi::Result<Floats> weights,
                        ffi::Result<RouteMap> route_map, ffi::Result<Bf16s> shared_out,
                        ffi::Result<Matrix> activations, ffi::Result<Matrix> shared_activations,
-                       ffi::Result<Floats> logits, ffi::Result<Ints> scratch, bool normalize) {
+                       ffi::Result<Floats> logits, ffi::Result<Ints> ids, ffi::Result<Ints> scratch,
+                       bool normalize) {
   Problem problem;
   if (ffi::Error error =
           Describe(x, gate_up, down, scales, *rows, *route_map, *activations, *scratch, problem);
@@ -108,6 +110,7 @@ ffi::Error DecodeBlock(cudaStream_t stream, Matrix x, Flags valid, Bf16s router,
   GLM_REQUIRE(tokens <= kMaxDecodeTokens, "the decode block takes at most 128 tokens");
   GLM_REQUIRE(HasShape(router, {experts, hidden}) && HasShape(bias, {experts}) &&
                   HasShape(valid, {tokens}) && HasShape(*weights, {tokens, top_k}) &&
+                  HasShape(*ids, {tokens, top_k}) &&
                   HasShape(*logits, {kMaxLogitParts, tokens, kMaxExperts}),
               "the router does not match the tokens or the experts");
   const int width = shared_activations->dimensions()[1];
@@ -119,7 +122,8 @@ ffi::Error DecodeBlock(cudaStream_t stream, Matrix x, Flags valid, Bf16s router,
           HasShape(*shared_out, {tokens, hidden}),
       "the shared expert does not match the tokens");
   const Selection selection = {logits->typed_data(), 0,         bias.typed_data(),
-                               valid.typed_data(),   normalize, weights->typed_data()};
+                               valid.typed_data(),   normalize, ids->typed_data(),
+                               weights->typed_data()};
   const ExpertSet shared = {Data<char>(shared_gate_up), Data<char>(shared_down), nullptr, width,
                             Data(*shared_activations),  Data(*shared_out)};
   return ToError(LaunchDecodeBlock(problem, Data(router), selection, shared, stream), "MoE block");
@@ -169,6 +173,7 @@ GLM_CUDA_HANDLER("glm_moe_decode", DecodeBlock,
                      .Ret<Matrix>()    // activations
                      .Ret<Matrix>()    // shared_activations
                      .Ret<Floats>()    // logits
+                     .Ret<Ints>()      // ids
                      .Ret<Ints>()      // scratch
                      .Attr<bool>("normalize"));
 

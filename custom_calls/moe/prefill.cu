@@ -3,7 +3,7 @@
 #include "common/launch.cuh"
 #include "linear/device.cuh"
 #include "moe/formats.cuh"
-#include "moe/select.cuh"
+#include "moe/scan.cuh"
 
 namespace glm::moe {
 namespace {

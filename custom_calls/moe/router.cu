@@ -1,8 +1,9 @@
 #include "moe/router.h"
 
+#include <algorithm>
+
 #include "common/launch.cuh"
 #include "linear/device.cuh"
-#include "linear/tune.h"
 #include "moe/formats.cuh"
 #include "moe/select.cuh"
 
@@ -10,101 +11,127 @@ namespace glm::moe {
 namespace {
 
 constexpr int kThreads = 256, kWarps = kThreads / 32;
-constexpr int kBlockExperts = 8, kBlockTokens = 16;
-// Steps of 32 columns whose loads are in flight together.
-constexpr int kBatch = 6;
+constexpr int kBlockExperts = 16, kTokenTiles = 4, kBlockTokens = 8 * kTokenTiles;
 
-__device__ __forceinline__ void ClearCounters(int* scratch) {
-  for (int i = threadIdx.x; i < kCounterWords / 4; i += kThreads) {
-    reinterpret_cast<uint4*>(scratch)[i] = {};
-  }
-}
+struct RouterShared {
+  uint64_t arrived;
+  float4 warp_sums[kWarps][kTokenTiles][32];
+  // Then the rows: the experts', and the tokens'.
+};
 
-// `at` is the place in `problem.x` of these 8 values.
-__device__ __forceinline__ void StoreScaled(const Problem& problem, int at, uint4 values,
-                                            float scale) {
-  auto scaled = [&](uint32_t bits) {
-    return AsBits(__hmul2(AsPair(bits), __float2bfloat162_rn(scale)));
-  };
-  reinterpret_cast<uint4*>(problem.scratch + kCounterWords)[at / 8] = {
-      scaled(values.x), scaled(values.y), scaled(values.z), scaled(values.w)};
-}
+// The padding keeps a fragment load from meeting a bank twice.
+__host__ __device__ constexpr int RowBytes(int run) { return 2 * run + 64; }
 
-// The bounds allow 96 registers, which lets the decode kernel start on the same SM.
-__global__ __launch_bounds__(320, 2) void RouterKernel(const Problem problem,
-                                                       const __nv_bfloat16* router,
-                                                       const Selection selection,
-                                                       float token_scale) {
-  __shared__ float4 warp_sums[kWarps][32];
-  LetNextKernelStart();
-  const Sizes& sizes = problem.sizes;
+// A block multiplies 16 experts by 32 tokens over one `run` of columns, all fetched at once.
+__global__ __launch_bounds__(kThreads) void RouterKernel(const Sizes sizes, const __nv_bfloat16* x,
+                                                         const __nv_bfloat16* router, float* logits,
+                                                         int run) {
+  RouterShared& shared = *SharedMemory<RouterShared>();
+  char* const rows = SharedMemory() + sizeof(RouterShared);
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, group = lane / 4, quad = lane % 4;
-  const int first_expert = blockIdx.x * kBlockExperts, part = blockIdx.y % selection.parts;
-  const int first_token = blockIdx.y / selection.parts * kBlockTokens;
-  const __nv_bfloat16* w = router + min(first_expert + group, sizes.experts - 1) * sizes.hidden;
-
-  // The block's share of K is one run, in which the warps take turns.
-  const int run = CeilDiv(sizes.hidden / 32, selection.parts) * 32;
-  const int start = part * run, end = min(start + run, sizes.hidden);
-  constexpr int kStride = kWarps * 32, kBatchColumns = kBatch * kStride;
-  if (warp == 0 && quad == 0 && start + kBatchColumns < end) {
-    PrefetchL2Bulk(w + start + kBatchColumns, (end - start - kBatchColumns) * 2);
+  const int first_expert = blockIdx.x * kBlockExperts, first_token = blockIdx.z * kBlockTokens;
+  const int start = blockIdx.y * run, columns = min(run, sizes.hidden - start);
+  const int tokens = min(kBlockTokens, sizes.tokens - first_token);
+  LetNextKernelStart();
+  if (threadIdx.x == 0) {
+    InitBarrier(&shared.arrived, 1);
+    ArriveExpecting(&shared.arrived, (kBlockExperts + tokens) * columns * 2);
+    FenceSharedForBulk();
   }
-  if (blockIdx.x == gridDim.x - 1 && blockIdx.y == 0) ClearCounters(problem.scratch);
+  __syncthreads();
+  if (const int row = lane * kWarps + warp; row < kBlockExperts + tokens) {
+    const __nv_bfloat16* from =
+        row < kBlockExperts ? router + min(first_expert + row, sizes.experts - 1) * sizes.hidden
+                            : x + (first_token + row - kBlockExperts) * sizes.hidden;
+    CopyBulk(rows + row * RowBytes(run), from + start, columns * 2, &shared.arrived);
+  }
+  WaitForPhase(&shared.arrived, 0);
+  __syncwarp();
 
-  float sums[4] = {};
-  const int token = first_token + group, below = 8 * sizes.hidden;
-  const bool has_lower = token < sizes.tokens, has_upper = token + 8 < sizes.tokens;
-  for (int first = start + warp * 32; first < end; first += kBatchColumns) {
-    uint4 weights[kBatch] = {}, lower[kBatch] = {}, upper[kBatch] = {};
-    const int at = token * sizes.hidden + first + quad * 8;
+  // A lane takes 8 neighbouring columns of both operands; the sum does not mind their order.
+  float sums[kTokenTiles][4] = {};
+  for (int column = warp * 32 + quad * 8; column < columns; column += kThreads) {
+    auto load = [&](int row) {
+      return *reinterpret_cast<const uint4*>(rows + (row + group) * RowBytes(run) + column * 2);
+    };
+    const uint4 lower = load(0), upper = load(8);
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      if (first + i * kStride >= end) continue;
-      weights[i] = LoadStreaming(w + first + quad * 8 + i * kStride);
-      if (has_lower) lower[i] = LoadStreaming(problem.x + at + i * kStride);
-      if (has_upper) upper[i] = LoadStreaming(problem.x + at + i * kStride + below);
-    }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      MmaBf16(sums, {lower[i].x, upper[i].x, lower[i].y, upper[i].y}, weights[i].x, weights[i].y);
-      MmaBf16(sums, {lower[i].z, upper[i].z, lower[i].w, upper[i].w}, weights[i].z, weights[i].w);
-    }
-    if (blockIdx.x != 0) continue;
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      if (first + i * kStride >= end) continue;
-      if (has_lower) StoreScaled(problem, at + i * kStride, lower[i], token_scale);
-      if (has_upper) StoreScaled(problem, at + i * kStride + below, upper[i], token_scale);
+    for (int j = 0; j < kTokenTiles; ++j) {
+      if (j * 8 >= tokens) continue;
+      const uint4 b = load(kBlockExperts + j * 8);
+      MmaBf16(sums[j], {lower.x, upper.x, lower.y, upper.y}, b.x, b.y);
+      MmaBf16(sums[j], {lower.z, upper.z, lower.w, upper.w}, b.z, b.w);
     }
   }
-  warp_sums[warp][lane] = {sums[0], sums[1], sums[2], sums[3]};
+#pragma unroll
+  for (int j = 0; j < kTokenTiles; ++j) {
+    shared.warp_sums[warp][j][lane] = {sums[j][0], sums[j][2], sums[j][1], sums[j][3]};
+  }
   __syncthreads();
 
-  if (warp >= 4) return;
-  float logit = 0;
+  // Each thread adds up two experts' logits for one token.
+  const int token = warp / 2 * 8 + quad * 2 + warp % 2;
+  if (token >= tokens) return;
+  float2 total = {0, 0};
 #pragma unroll
-  for (int other = 0; other < kWarps; ++other) logit += (&warp_sums[other][lane].x)[warp];
-  if (warp < 2 ? has_lower : has_upper) {
-    const int row = part * sizes.tokens + token + warp / 2 * 8;
-    selection.logits[row * kMaxExperts + first_expert + quad * 2 + warp % 2] = logit;
+  for (int other = 0; other < kWarps; ++other) {
+    const float2 term =
+        reinterpret_cast<float2*>(&shared.warp_sums[other][warp / 2][lane])[warp % 2];
+    total.x += term.x, total.y += term.y;
+  }
+  float* out = logits + (blockIdx.y * sizes.tokens + first_token + token) * kMaxExperts;
+  out[first_expert + group] = total.x, out[first_expert + 8 + group] = total.y;
+}
+
+// The work of `threads` threads of each block.
+__device__ __forceinline__ void Prepare(const Problem& problem, float token_scale, int thread,
+                                        int threads) {
+  const int first = blockIdx.x * threads + thread, stride = gridDim.x * threads;
+  uint4* const scratch = reinterpret_cast<uint4*>(problem.scratch);
+  for (int i = first; i < kCounterWords / 4; i += stride) scratch[i] = {};
+  auto scaled = [&](uint32_t bits) {
+    return AsBits(__hmul2(AsPair(bits), __float2bfloat162_rn(token_scale)));
+  };
+  constexpr int kBatch = 8;
+  const int pieces = problem.sizes.tokens * problem.sizes.hidden / 8;
+  for (int start = first; start < pieces; start += kBatch * stride) {
+    uint4 x[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      x[i] = __ldg(reinterpret_cast<const uint4*>(problem.x) + min(start + i * stride, pieces - 1));
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (start + i * stride >= pieces) continue;
+      scratch[kCounterWords / 4 + start + i * stride] = {scaled(x[i].x), scaled(x[i].y),
+                                                         scaled(x[i].z), scaled(x[i].w)};
+    }
   }
 }
 
 __global__ void PrepareKernel(const Problem problem, float token_scale) {
   LetNextKernelStart();
-  if (blockIdx.x == 0) ClearCounters(problem.scratch);
-  const int at = (blockIdx.x * kThreads + threadIdx.x) * 8;
-  if (at < problem.sizes.tokens * problem.sizes.hidden) {
-    StoreScaled(problem, at, LoadStreaming(problem.x + at), token_scale);
-  }
+  Prepare(problem, token_scale, threadIdx.x, kThreads);
 }
 
-__global__ void SelectKernel(const Sizes sizes, const Selection selection, int* ids) {
+__device__ __forceinline__ void Select(const Sizes& sizes, const Selection& selection, int token) {
+  const LaneBias bias(selection.bias, sizes.experts);
+  WaitForPreviousKernel();
+  WriteRoutes(sizes, selection, PickExperts(sizes, selection, bias, token), token);
+}
+
+// A block a token. It runs beside the router, which touches nothing that Prepare() does.
+__global__ __launch_bounds__(kThreads, 2) void SelectAndPrepareKernel(const Problem problem,
+                                                                      const Selection selection,
+                                                                      float token_scale) {
+  LetNextKernelStart();
+  if (threadIdx.x < 32) return Select(problem.sizes, selection, blockIdx.x);
+  Prepare(problem, token_scale, threadIdx.x - 32, blockDim.x - 32);
+}
+
+__global__ void SelectKernel(const Sizes sizes, const Selection selection) {
   const int token = blockIdx.x * kWarps + threadIdx.x / 32;
-  if (token >= sizes.tokens) return;
-  const Picks picks = PickExperts(sizes, selection, {selection.bias, sizes.experts}, token);
-  WriteRoutes(sizes, selection, picks, token, ids, [](int expert) { return expert; });
+  if (token < sizes.tokens) Select(sizes, selection, token);
 }
 
 float TokenScale(Format format) {
@@ -113,18 +140,24 @@ float TokenScale(Format format) {
 
 }  // namespace
 
-int LogitParts(const Sizes& sizes) {
-  return Tune("MOE_PARTS", CeilDiv(kMaxLogitParts, CeilDiv(sizes.tokens, kBlockTokens)));
-}
-
-cudaError_t LaunchRouter(const Problem& problem, const __nv_bfloat16* router,
-                         const Selection& selection, cudaStream_t stream) {
+cudaError_t LaunchRouting(const Problem& problem, const __nv_bfloat16* router, Selection selection,
+                          cudaStream_t stream) {
   const Sizes& sizes = problem.sizes;
-  LaunchShape shape{dim3(CeilDiv(sizes.experts, kBlockExperts),
-                         selection.parts * CeilDiv(sizes.tokens, kBlockTokens)),
-                    kThreads};
+  const int run = CeilDiv(sizes.hidden / kBlock, kMaxLogitParts) * kBlock;
+  selection.parts = CeilDiv(sizes.hidden, run);
+  const int rows = kBlockExperts + std::min(CeilDiv(sizes.tokens, 8) * 8, kBlockTokens);
+  const dim3 grid(CeilDiv(sizes.experts, kBlockExperts), selection.parts,
+                  CeilDiv(sizes.tokens, kBlockTokens));
+  LaunchShape shape{grid, kThreads, sizeof(RouterShared) + rows * RowBytes(run)};
   shape.leave_shared = true;
-  return Launch(RouterKernel, shape, stream, problem, router, selection,
+  if (cudaError_t status =
+          Launch(RouterKernel, shape, stream, sizes, problem.x, router, selection.logits, run)) {
+    return status;
+  }
+  // Four warps leave the decode kernel its registers.
+  shape = {dim3(sizes.tokens), 128};
+  shape.overlap = shape.leave_shared = true;
+  return Launch(SelectAndPrepareKernel, shape, stream, problem, selection,
                 TokenScale(problem.format));
 }
 
@@ -135,10 +168,9 @@ cudaError_t LaunchPrepare(const Problem& problem, cudaStream_t stream) {
   return Launch(PrepareKernel, shape, stream, problem, TokenScale(problem.format));
 }
 
-cudaError_t LaunchSelect(const Sizes& sizes, const Selection& selection, int* ids,
-                         cudaStream_t stream) {
+cudaError_t LaunchSelect(const Sizes& sizes, const Selection& selection, cudaStream_t stream) {
   return Launch(SelectKernel, {dim3(CeilDiv(sizes.tokens, kWarps)), kThreads}, stream, sizes,
-                selection, ids);
+                selection);
 }
 
 }  // namespace glm::moe

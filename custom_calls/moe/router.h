@@ -6,12 +6,9 @@
 
 namespace glm::moe {
 
-// How many ways the router splits K, so that it uses most SMs.
-int LogitParts(const Sizes& sizes);
-
-// Also writes `selection.logits`.
-cudaError_t LaunchRouter(const Problem& problem, const __nv_bfloat16* router,
-                         const Selection& selection, cudaStream_t stream);
+// Also routes the tokens, filling `selection`.
+cudaError_t LaunchRouting(const Problem& problem, const __nv_bfloat16* router, Selection selection,
+                          cudaStream_t stream);
 
 cudaError_t LaunchPrepare(const Problem& problem, cudaStream_t stream);
 

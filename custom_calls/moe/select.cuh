@@ -1,4 +1,4 @@
-// One warp picks one token's experts; one block turns counts by expert into offsets.
+// One warp picks one token's experts.
 #pragma once
 
 #include <climits>
@@ -8,10 +8,9 @@
 
 namespace glm::moe {
 
-inline constexpr int kExpertsPerLane = kMaxExperts / 32;
-inline constexpr int kScanBarrier = 6;
-
 // Lane l looks after experts 8 l to 8 l + 7.
+inline constexpr int kExpertsPerLane = kMaxExperts / 32;
+
 struct LaneBias {
   float values[kExpertsPerLane];
 
@@ -56,15 +55,16 @@ __device__ __forceinline__ Picks PickExperts(const Sizes& sizes, const Selection
     terms[part][0] = __ldcg(logits + 2 * lane), terms[part][1] = __ldcg(logits + 2 * lane + 1);
   }
 
-  // Keys order as the biased scores do. Every caller must get the same ones, so nothing may fuse.
+  // Keys order as the biased scores do.
   Picks picks;
   int keys[kExpertsPerLane], sorted[kExpertsPerLane];
 #pragma unroll
   for (int i = 0; i < kExpertsPerLane; ++i) {
     auto term = [&](int part) { return (&terms[part][i / 4].x)[i % 4]; };
-    const float logit = (term(0) + term(1)) + (term(2) + term(3));
-    picks.scores[i] = __fdividef(1.0f, __fadd_rn(1.0f, __expf(-logit)));
-    const int bits = __float_as_int(__fadd_rn(picks.scores[i], bias.values[i]));
+    const float logit =
+        ((term(0) + term(1)) + (term(2) + term(3))) + ((term(4) + term(5)) + (term(6) + term(7)));
+    picks.scores[i] = __fdividef(1.0f, 1.0f + __expf(-logit));
+    const int bits = __float_as_int(picks.scores[i] + bias.values[i]);
     const bool exists = lane * kExpertsPerLane + i < sizes.experts;
     sorted[i] = keys[i] = exists ? bits ^ (bits >> 31 & 0x7fffffff) : INT_MIN;
   }
@@ -95,14 +95,12 @@ __device__ __forceinline__ Picks PickExperts(const Sizes& sizes, const Selection
   return picks;
 }
 
-// Writes a token's routes in order of id: their weights, and `name(expert)` or -1 to `names`.
-template <typename Name>
 __device__ __forceinline__ void WriteRoutes(const Sizes& sizes, const Selection& selection,
-                                            const Picks& picks, int token, int* names, Name name) {
+                                            const Picks& picks, int token) {
   const int lane = threadIdx.x % 32;
   int route = token * sizes.top_k;
   if (!__any_sync(~0u, picks.mask) && lane < sizes.top_k) {
-    names[route + lane] = -1, selection.weights[route + lane] = 0;
+    selection.ids[route + lane] = -1, selection.weights[route + lane] = 0;
   }
   float total = 0;
 #pragma unroll
@@ -116,27 +114,8 @@ __device__ __forceinline__ void WriteRoutes(const Sizes& sizes, const Selection&
   for (int i = 0; i < kExpertsPerLane; ++i) {
     if (!(picks.mask >> i & 1)) continue;
     selection.weights[route] = picks.scores[i] * scale;
-    names[route++] = name(lane * kExpertsPerLane + i);
+    selection.ids[route++] = lane * kExpertsPerLane + i;
   }
-}
-
-// The sum of `value` over the lower threads. The block's first kMaxExperts threads call it, with
-// shared memory for one total a warp.
-__device__ __forceinline__ int SumOverLowerExperts(int value, int* warp_totals) {
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  int sum = value;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const int lower = __shfl_up_sync(~0u, sum, distance);
-    if (lane >= distance) sum += lower;
-  }
-  if (lane == 31) warp_totals[warp] = sum;
-  SyncSome(kScanBarrier, kMaxExperts);
-#pragma unroll
-  for (int other = 0; other < kMaxExperts / 32; ++other) {
-    if (other < warp) sum += warp_totals[other];
-  }
-  return sum - value;
 }
 
 }  // namespace glm::moe

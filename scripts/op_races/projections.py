@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from glm_jax._src.ops.backend import Backend
-from glm_jax._src.ops.linear import linear
+from glm_jax._src.ops.linear import MAX_KERNEL_TOKENS, linear
 from op_races import harness
 
 SHAPES = {
@@ -27,7 +27,7 @@ def race() -> list[harness.Row]:
     rng, rows = np.random.default_rng(0), []
     for name, (n, k) in SHAPES.items():
         weights = [_random_matrix(seed, n, k) for seed in range(max(2**30 // (2 * n * k), 6))]
-        for tokens in harness.TOKENS:
+        for tokens in (*harness.TOKENS, 64, MAX_KERNEL_TOKENS):
             x = jax.device_put(rng.standard_normal((tokens, k)).astype(jnp.bfloat16))
             calls = jax.block_until_ready([(x, w) for w in weights])
             peer_calls = [tuple(map(torch.from_dlpack, call)) for call in calls]

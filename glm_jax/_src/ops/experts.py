@@ -16,7 +16,7 @@ from glm_jax._src.ops.router import MAX_KERNEL_EXPERTS, Router, require_kernel_s
 MAX_DECODE_TOKENS = 128
 # Sizes of scratch, which the handlers check.
 _COUNTER_WORDS = 2048
-_MAX_LOGIT_PARTS = 4
+_MAX_LOGIT_PARTS = 8
 _REFERENCE_TILE = 128
 
 
@@ -75,6 +75,7 @@ def _decode_block(
         jax.ShapeDtypeStruct((routes, experts.width), x.dtype),
         jax.ShapeDtypeStruct((tokens, shared.down.shape[1] * BLOCK), x.dtype),
         jax.ShapeDtypeStruct((_MAX_LOGIT_PARTS, tokens, MAX_KERNEL_EXPERTS), jnp.float32),
+        jax.ShapeDtypeStruct((tokens, router.top_k), jnp.int32),
         _scratch(x, router.top_k),
     )
     rows, weights, route_map, shared_output, *_ = native.cuda_call("glm_moe_decode", results)(
