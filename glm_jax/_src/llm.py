@@ -63,13 +63,13 @@ class LLM:
             stages = options.get("pipeline_parallel_size") or 1
             options.setdefault("tensor_parallel_size", max(mesh.size // stages, 1))
         config = EngineConfig(model=None if model is None else os.fspath(model), **options)
-        self.engine = Engine.start(config, mesh=mesh)
-        weakref.finalize(self, self.engine.close)
+        self._engine = Engine.start(config, mesh=mesh)
+        weakref.finalize(self, self._engine.close)
 
     @classmethod
-    def from_engine(cls, engine: Engine) -> LLM:
+    def _from_engine(cls, engine: Engine) -> LLM:
         llm = cls.__new__(cls)
-        llm.engine = engine
+        llm._engine = engine
         return llm
 
     def generate(
@@ -101,7 +101,7 @@ class LLM:
                 handle.abort()
             raise
         return [
-            join_deltas(job.text, job.token_ids.tolist(), parts, self.engine.tokenizer)
+            join_deltas(job.text, job.token_ids.tolist(), parts, self._engine.tokenizer)
             for job, parts in zip(jobs, deltas)
         ]
 
@@ -132,7 +132,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> ChatPrompt:
         """A conversation as a prompt for `generate` or `stream`."""
-        self.engine.intake.require_tokenizer("a chat")
+        self._engine.intake.require_tokenizer("a chat")
         return self._chat_template.encode(messages, tools, chat_template_kwargs)
 
     def stream(
@@ -142,18 +142,18 @@ class LLM:
         return self._stream(self._prepare(prompt, sampling_params or SamplingParams()))
 
     def get_tokenizer(self) -> Tokenizer:
-        self.engine.intake.require_tokenizer("get_tokenizer")
-        return self.engine.tokenizer
+        self._engine.intake.require_tokenizer("get_tokenizer")
+        return self._engine.tokenizer
 
     def stats(self) -> EngineStats:
-        return self.engine.stats()
+        return self._engine.stats()
 
     def reset_prefix_cache(self) -> None:
-        self.engine.reset_prefix_cache()
+        self._engine.reset_prefix_cache()
 
     def close(self) -> None:
         """Aborts open requests and frees the devices' memory."""
-        self.engine.close()
+        self._engine.close()
 
     def __enter__(self) -> LLM:
         return self
@@ -163,7 +163,7 @@ class LLM:
 
     @functools.cached_property
     def _chat_template(self) -> ChatTemplate:
-        return ChatTemplate(self.engine.folder, self.engine.tokenizer)
+        return ChatTemplate(self._engine.folder, self._engine.tokenizer)
 
     def _prepare_all(self, prompts: Any, params: Params) -> list[_Job]:
         if hasattr(prompts, "__array__"):
@@ -194,14 +194,14 @@ class LLM:
             prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
         text, starts_in_reasoning = None, False
         if isinstance(prompt, str):
-            text, prompt = prompt, self.engine.intake.encode(prompt)
+            text, prompt = prompt, self._engine.intake.encode(prompt)
         elif isinstance(prompt, ChatPrompt):
             prompt, starts_in_reasoning = prompt.token_ids, prompt.starts_in_reasoning
-        self.engine.intake.check_params(params)
-        return _Job(text, self.engine.check_prompt(prompt), starts_in_reasoning, params)
+        self._engine.intake.check_params(params)
+        return _Job(text, self._engine.check_prompt(prompt), starts_in_reasoning, params)
 
     def _submit(self, job: _Job, on_delta: Callable[..., None]) -> RequestHandle:
-        return self.engine.submit(
+        return self._engine.submit(
             job.token_ids, job.params, on_delta, starts_in_reasoning=job.starts_in_reasoning
         )
 

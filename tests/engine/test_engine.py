@@ -43,7 +43,7 @@ def start(folder):
         ranks = RankGroup(FakeRunner(SIZES, **runner))
         config = EngineConfig(model=str(model), **(config or {}))
         engines.append(Engine(config, ranks, step_timeout=step_timeout))
-        return LLM.from_engine(engines[-1])
+        return LLM._from_engine(engines[-1])
 
     yield start
     for engine in engines:
@@ -73,7 +73,7 @@ def last_delta(deltas):
 
 def hold_steps(llm):
     """Makes reading a step block until the returned event is set."""
-    runner, release, held = llm.engine.ranks.runner, threading.Event(), threading.Event()
+    runner, release, held = llm._engine.ranks.runner, threading.Event(), threading.Event()
     launch = runner.launch
 
     def held_launch(plan):
@@ -88,7 +88,7 @@ def hold_steps(llm):
 def test_a_step_is_launched_before_the_one_before_it_is_read(start):
     llm = start(accept=lambda _: 0)
     reply(llm, [1, 2], max_tokens=3)
-    kinds = [kind for kind, _ in llm.engine.ranks.runner.events]
+    kinds = [kind for kind, _ in llm._engine.ranks.runner.events]
     assert kinds == ["launch", "launch", "read", "launch", "read", "read"]
 
 
@@ -135,13 +135,13 @@ def test_nan_logits_fail_only_their_request(start):
     assert (bad.outputs[0].finish_reason, bad.outputs[0].token_ids) == ("error", [])
     assert "NaN" in str(bad.error)
     assert good.outputs[0].token_ids == solo([1, 2], 9)
-    assert llm.engine.failure is None
+    assert llm._engine.failure is None
 
 
 @pytest.mark.parametrize("fault", ["stuck step", "dead rank"])
 def test_a_fault_fails_every_request_while_the_step_is_still_stuck(start, fault):
     llm = start(step_timeout=0.5 if fault == "stuck step" else 300)
-    engine, deltas = llm.engine, [queue.Queue() for _ in range(3)]
+    engine, deltas = llm._engine, [queue.Queue() for _ in range(3)]
     held, release = hold_steps(llm)
     for own in deltas:
         engine.submit([1, 2], SamplingParams(), own.put)
@@ -164,9 +164,9 @@ def test_a_fault_fails_every_request_while_the_step_is_still_stuck(start, fault)
 
 def test_an_idle_engine_is_not_taken_for_stuck(start):
     llm = start(step_timeout=0.5)
-    llm.engine.between_steps(lambda: None)
+    llm._engine.between_steps(lambda: None)
     threading.Event().wait(0.8)
-    assert llm.engine.failure is None
+    assert llm._engine.failure is None
 
 
 def test_an_exception_in_a_step_reaches_the_caller(start):
@@ -178,27 +178,27 @@ def test_an_exception_in_a_step_reaches_the_caller(start):
 def test_an_abort_frees_the_pages_and_ends_the_request_once(start):
     llm, deltas = start(), queue.Queue()
     held, release = hold_steps(llm)
-    handle = llm.engine.submit([1] * 200, SamplingParams(), deltas.put)
+    handle = llm._engine.submit([1] * 200, SamplingParams(), deltas.put)
     assert held.wait(WAIT) and llm.stats().pages_used
     handle.abort()
     handle.abort()
     release.set()
     assert last_delta(deltas).finish_reason == "abort"
-    assert llm.engine.between_steps(llm.stats).pages_used == 0
+    assert llm._engine.between_steps(llm.stats).pages_used == 0
     assert deltas.empty()
 
 
 def test_a_callback_that_raises_harms_no_other_request(start):
     llm = start()
-    llm.engine.submit([1], SamplingParams(), lambda delta: 1 / 0)
+    llm._engine.submit([1], SamplingParams(), lambda delta: 1 / 0)
     assert reply(llm, [2], max_tokens=30).token_ids == solo([2], 30)
-    assert llm.engine.between_steps(llm.stats).num_running == 0
+    assert llm._engine.between_steps(llm.stats).num_running == 0
 
 
 def test_closing_ends_open_requests(start):
     llm, deltas = start(), queue.Queue()
     held, release = hold_steps(llm)
-    llm.engine.submit([1], SamplingParams(), lambda delta: (deltas.put(delta), release.set()))
+    llm._engine.submit([1], SamplingParams(), lambda delta: (deltas.put(delta), release.set()))
     assert held.wait(WAIT)
     llm.close()
     assert last_delta(deltas).finish_reason == "abort"
@@ -212,11 +212,11 @@ def test_a_stream_joins_to_the_whole_reply_and_aborts_when_dropped(start):
     assert len(deltas) > 1
     assert "".join(delta.text for delta in deltas) == reply(llm, "hello", max_tokens=40).text
 
-    runner = llm.engine.ranks.runner
+    runner = llm._engine.ranks.runner
     launch = runner.launch
     runner.launch = lambda plan: (threading.Event().wait(0.05), launch(plan))[1]
     next(llm.stream("hello"))
-    stats = llm.engine.between_steps(llm.stats)
+    stats = llm._engine.between_steps(llm.stats)
     assert stats.num_running == 0 and stats.generation_tokens < 200
 
 
@@ -266,7 +266,7 @@ def test_a_bad_prompt_is_refused_before_any_runs(start, prompt, params, words):
     llm = start()
     with pytest.raises(RequestError, match=f"prompt 1: .*{words}"):
         llm.generate([[1], prompt], [SamplingParams(), SamplingParams(**params)])
-    assert not llm.engine.ranks.runner.events
+    assert not llm._engine.ranks.runner.events
 
 
 def test_max_tokens_is_a_ceiling_and_a_full_prompt_is_refused(start):
@@ -283,7 +283,7 @@ def test_defaults_come_from_the_generation_config(start, folder, tmp_path):
     (model / "generation_config.json").write_text(json.dumps(defaults))
     llm = start(model)
     assert reply(llm, [1], top_p=0.5).token_ids == solo([1], 3)
-    (admission,) = llm.engine.ranks.runner.admissions
+    (admission,) = llm._engine.ranks.runner.admissions
     assert (admission.params.temperature, admission.params.top_p) == (0.6, 0.5)
     assert admission.vocab_limit == Tokenizer(folder).vocab_size < 320
 

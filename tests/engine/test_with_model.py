@@ -75,14 +75,14 @@ def busy(options):
 @contextlib.contextmanager
 def narrowed(llm, **sizes):
     """An engine with tighter limits on the same runner, so that nothing has to compile."""
-    runner = llm.engine.ranks.runner
+    runner = llm._engine.ranks.runner
     view = SimpleNamespace(
         sizes=dataclasses.replace(runner.sizes, **sizes),
         offload=runner.offload,
         launch=runner.launch,
         move_pages=runner.move_pages,
     )
-    with Engine(llm.engine.config, RankGroup(view)) as engine:
+    with Engine(llm._engine.config, RankGroup(view)) as engine:
         yield engine
     llm.reset_prefix_cache()
 
@@ -109,10 +109,10 @@ def assert_same(result, expected):
 
 def poison_every_page(llm):
     def poison():
-        for stage in llm.engine.ranks.runner.stages:
+        for stage in llm._engine.ranks.runner.stages:
             stage.caches = jax.tree.map(lambda pages: pages * jnp.nan, stage.caches)
 
-    llm.engine.between_steps(poison)
+    llm._engine.between_steps(poison)
 
 
 SETTINGS = [
@@ -147,7 +147,7 @@ def test_no_request_compiles_anything_once_ready(busy):
             prompts = [make_prompt(1 + 23 * number, seed) for seed in range(1 + number)]
             run(busy, prompts, **{**own, "max_tokens": 5, "min_tokens": 1})
         with narrowed(busy, max_model_len=192, num_pages=3) as engine:
-            run(LLM.from_engine(engine), [make_prompt(150, n % 2) for n in range(3)], max_tokens=1)
+            run(LLM._from_engine(engine), [make_prompt(150, n % 2) for n in range(3)], max_tokens=1)
             assert engine.stats().host_cache_hits
         assert compiled == []
         jax.jit(lambda x: x + 1)(0)
@@ -219,7 +219,7 @@ def test_nan_in_a_cached_prefix_fails_one_request_once(busy):
 
 
 def test_a_slow_reload_gives_the_target_and_draft_logits_of_a_cold_run(busy, monkeypatch):
-    runner, draft_logits = busy.engine.ranks.runner, []
+    runner, draft_logits = busy._engine.ranks.runner, []
     launch = runner.launch
 
     def probed_launch(plan):
@@ -234,12 +234,12 @@ def test_a_slow_reload_gives_the_target_and_draft_logits_of_a_cold_run(busy, mon
 
     # Evicts by taking every page, as requests would, and then overwrites them all.
     def evict():
-        cache = busy.engine.scheduler.cache
+        cache = busy._engine.scheduler.cache
         cache.release([cache.allocate() for _ in range(cache.device.size)], [])
         runner.move_pages(cache.take_moves())
 
     slow_down(runner.offload, stores=0.05, loads=0.05)
-    busy.engine.between_steps(evict)
+    busy._engine.between_steps(evict)
     poison_every_page(busy)
     before = busy.stats()
     (warm,) = run(busy, LONG[:3000], max_tokens=1, logprobs=20)
@@ -251,7 +251,7 @@ def test_a_slow_reload_gives_the_target_and_draft_logits_of_a_cold_run(busy, mon
 
 
 def test_full_chunks_on_a_prefix_near_the_limit_stay_within_the_budget(busy):
-    runner, prefix = busy.engine.ranks.runner, LONG[: LIMIT - 2 * CHUNK + 1]
+    runner, prefix = busy._engine.ranks.runner, LONG[: LIMIT - 2 * CHUNK + 1]
     run(busy, prefix, max_tokens=1)
     held = sum(array.nbytes for array in jax.live_arrays())
     results = run(busy, [prefix + make_prompt(CHUNK, n) for n in range(SLOTS)], max_tokens=4)

@@ -116,7 +116,7 @@ def test_sampled_text_keeps_the_target_distribution_unless_acceptance_is_biased(
         counts = llm.stats()
         assert 0 < counts.num_accepted_tokens < counts.num_draft_tokens
         # Keeps the first draft at three steps in ten, whatever the target says.
-        llm.engine.ranks.runner.reconfigure(synthetic_acceptance_length=1.3)
+        llm._engine.ranks.runner.reconfigure(synthetic_acceptance_length=1.3)
         assert p_value(llm) < 1e-6
 
 

@@ -66,7 +66,7 @@ def error_ratio(actual, yardstick, exact):
 
 def deferred_calls(llm):
     """For each compiled step, how many of its custom calls take an unfinalized MoE output."""
-    runner = llm.engine.ranks.runner
+    runner = llm._engine.ranks.runner
     (stage,) = runner.stages
     steps = [stage.compiled_step(runner.program(stage, bucket)) for bucket in runner.buckets]
     return [step.as_text().count("unfinalized = true") for step in steps]

@@ -25,5 +25,5 @@ def lazy_runner(folder, **options):
 
 @contextlib.contextmanager
 def lazy_llm(folder, **options):
-    with LLM.from_engine(Engine(*_start(folder, options))) as llm:
+    with LLM._from_engine(Engine(*_start(folder, options))) as llm:
         yield llm

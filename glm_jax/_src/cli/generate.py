@@ -85,9 +85,9 @@ def _run(arguments: argparse.Namespace, config: EngineConfig, processes: bool) -
             with prompts.naming(task.where):
                 engine.check_prompt(task.prompt.token_ids)
         if len(tasks) == 1 and not arguments.json:
-            _stream(LLM.from_engine(engine), tasks[0])
+            _stream(LLM._from_engine(engine), tasks[0])
         else:
-            _print_batch(LLM.from_engine(engine), tasks, arguments.json)
+            _print_batch(LLM._from_engine(engine), tasks, arguments.json)
 
 
 def shrink_batch(config: EngineConfig, lengths: list[int]) -> EngineConfig:
