@@ -65,17 +65,6 @@ __device__ __forceinline__ uint4 LoadNow(const void* base, size_t offset, bool w
   return value;
 }
 
-// The same for activations, which are read once and should not displace the workspace from L2.
-__device__ __forceinline__ uint4 LoadOnce(const void* base, size_t offset, bool wanted = true) {
-  uint4 value = {};
-  asm volatile(
-      "{\n.reg .pred p;\nsetp.ne.u32 p, %5, 0;\n"
-      "@p ld.relaxed.cta.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];\n}"
-      : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
-      : "l"(static_cast<const char*>(base) + offset), "r"(uint32_t(wanted)));
-  return value;
-}
-
 // kCount weights, stored as float32 or as T. Unpacking waits for the loads, so it is a later step.
 template <typename T, int kCount>
 class Weights {
@@ -131,7 +120,7 @@ __device__ __forceinline__ Values<T> SumGroupedRoutes(const ReduceNormOperands& 
   for (int k = 0; k < kGroupedTopK; ++k) {
     // Unsigned, so that -1 fails the same test as an index past the end.
     const bool present = rows[k] < uint32_t(in.routed_rows);
-    terms[k] = LoadOnce(RowAddress(column, rows[k], place.row_bytes), 0, present);
+    terms[k] = LoadNow(RowAddress(column, rows[k], place.row_bytes), 0, present);
     weights[k] = present ? stored[k] : 0.0f;
   }
   Values<T> sum = {};
@@ -152,7 +141,7 @@ __device__ __forceinline__ Values<T> SumRoutes(const ReduceNormOperands& in, Pla
                              : float(static_cast<const T*>(in.route_weights)[route]);
     if (row < uint32_t(in.routed_rows)) {
       sum.AddScaled(weight,
-                    Values<T>::Unpack(LoadOnce(RowAddress(column, row, place.row_bytes), 0)));
+                    Values<T>::Unpack(LoadNow(RowAddress(column, row, place.row_bytes), 0)));
     }
   }
   return sum;
@@ -161,12 +150,12 @@ __device__ __forceinline__ Values<T> SumRoutes(const ReduceNormOperands& in, Pla
 // Accumulated in float32 and rounded once to T.
 template <typename T>
 __device__ __forceinline__ uint4 Finalize(const ReduceNormOperands& in, Place place) {
-  const uint4 shared = LoadOnce(in.shared, place.Offset(), in.shared != nullptr);
+  const uint4 shared = LoadNow(in.shared, place.Offset(), in.shared != nullptr);
   Values<T> routed;
   if (in.top_k == kGroupedTopK) {
     routed = SumGroupedRoutes<T>(in, place);
   } else if (in.top_k == 0) {
-    routed = Values<T>::Unpack(LoadOnce(in.routed, place.Offset()));
+    routed = Values<T>::Unpack(LoadNow(in.routed, place.Offset()));
   } else {
     routed = SumRoutes<T>(in, place);
   }

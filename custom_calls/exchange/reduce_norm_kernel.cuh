@@ -100,7 +100,7 @@ __device__ __forceinline__ void FinishToken(const ReduceNormOperands& in, const 
                                             RowSum<kInCluster>& squares) {
   constexpr int kCount = Values<T>::kCount;
   // Done while the partials travel.
-  const uint4 residual = LoadOnce(in.residual, place.Offset());
+  const uint4 residual = LoadNow(in.residual, place.Offset());
   const Weights<T, kCount> norm_weights(in.norm_weight, place.column / sizeof(T),
                                         in.norm_weight_is_float32);
   squares.Prepare();

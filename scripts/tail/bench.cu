@@ -12,8 +12,7 @@ constexpr int kUnfusedThreads = 192;
 
 // The unfused steps are built from the fused kernel's own parts.
 __device__ Place UnfusedPlace() {
-  return {blockIdx.y, kHidden * sizeof(Bf16), (blockIdx.x * blockDim.x + threadIdx.x) * 16,
-          ActivationPolicy(/*several_passes=*/gridDim.y > 32)};
+  return {blockIdx.y, kHidden * sizeof(Bf16), (blockIdx.x * blockDim.x + threadIdx.x) * 16};
 }
 
 __global__ void FinalizeKernel(const __grid_constant__ ReduceNormOperands in, uint4* finalized) {
