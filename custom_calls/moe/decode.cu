@@ -49,7 +49,7 @@ __device__ __forceinline__ void PrefetchSharedExpert(const DecodeArgs& args) {
 }
 
 #ifndef LB
-#define LB 512
+#define LB kThreads
 #endif
 // The bound leaves registers for the selection, which is still running when this starts.
 template <typename F>
@@ -115,7 +115,7 @@ cudaError_t LaunchDecode(DecodeArgs args, cudaStream_t stream) {
   args.shared_groups = Divisor(2 * args.shared.width / kBlock);
   args.routed_groups = Divisor(2 * args.problem.routed.width / kBlock);
   args.down_groups = Divisor(CeilDiv(args.problem.sizes.hidden, kParts * kBlock));
-  args.trace = Tune("MOE_TRACE", 0) ? (long long*)(args.problem.scratch + 500000) : nullptr;
+  args.trace = Tune("MOE_TRACE", 0) ? (long long*)(args.problem.scratch + 1000000) : nullptr;
   // A small model has too few items for every SM.
   const Sizes& sizes = args.problem.sizes;
   const int tiles = std::min(sizes.experts, sizes.tokens * sizes.top_k) + sizes.tokens / 8 + 1;

@@ -12,6 +12,18 @@ namespace glm::moe {
 template <typename F>
 using Sums = float[kWarpTiles][Geometry<F>::kTokenTiles][4];
 
+// For tiles of over four tokens, where scaling each weight is cheaper than four passes.
+struct DequantizedNvfp4 : Nvfp4 {
+  static __device__ void Unpack(const char* block, int tile, int half, int lane, Fragments& a) {
+    Dequantize(block, tile, half, lane, a);
+  }
+
+  static __device__ float2 Scales(const char*, int, int) {
+    constexpr float kScale = kDequantizedScale / kUnpackedScale / kTokenScale;
+    return {kScale, kScale};
+  }
+};
+
 // Adds up blocks of weights times tokens, in kPasses MMAs along the tokens.
 //
 // NVFP4 has a scale for every 16 columns, and multiplying each weight by it would cost a third of
@@ -122,7 +134,7 @@ class Consumer {
     } else if (item.rows <= 4) {
       Multiply<F, 2>(item, sums);
     } else {
-      Multiply<F, 4>(item, sums);
+      Multiply<DequantizedNvfp4, 1>(item, sums);
     }
     if (!item.is_down) AddParts<F>(sums);
     ReleaseStage();
@@ -146,8 +158,7 @@ class Consumer {
         accumulator.Add(stage.weights + part_ * G::kPartBytes + i * F::kBlockBytes,
                         stage.tokens + token_offset + i * kColumnBlockBytes, turn);
       };
-      // Many passes give work enough to overlap without unrolling.
-      if (G::kPartBlocks * kPasses <= 8 && blocks_left >= G::kPartBlocks) {
+      if (blocks_left >= G::kPartBlocks) {
 #pragma unroll
         for (int i = 0; i < G::kPartBlocks; ++i) add(i, i);
       } else if constexpr (G::kPartBlocks > 1) {

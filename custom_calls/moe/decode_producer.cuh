@@ -84,21 +84,28 @@ class Producer {
     unsigned row = tile.first_row + lane_;
     if (!kDown && !kShared && lane_ < tile.rows) row = shared_.plan.row_token[row];
     const auto* scaled = reinterpret_cast<__nv_bfloat16*>(args_.problem.scratch + kCounterWords);
-    const __nv_bfloat16* x = kShared ? args_.problem.x : scaled;
-    const __nv_bfloat16* token = (kDown ? set.activations : x) + row * k;
-    const int block_bytes = parts * Weights::kBlockBytes + tile.rows * kColumnBlockBytes;
+    const char* token = reinterpret_cast<const char*>((kDown ? set.activations : scaled) + row * k);
+    int token_step = kStepBlocks * kColumnBlockBytes;
+    constexpr bool kFromSlabs = kShared && !kDown;
+    if constexpr (kFromSlabs) {
+      static_assert(G::kTokenStride == kSlabTokenBytes);
+      const int* slabs = args_.problem.scratch + SlabStartWords(args_.problem.sizes);
+      token = reinterpret_cast<const char*>(slabs) + row * kSlabTokenBytes;
+      token_step = args_.problem.sizes.tokens * kSlabTokenBytes;
+    }
 
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring_.Advance()) {
       // Late, so that no block sits on a long item while another has none.
       if (step == max(steps - 2, 0)) ClaimNext();
       const int blocks = min(int(k_blocks) - step * kStepBlocks, kStepBlocks);
+      const int token_bytes = kFromSlabs ? kSlabTokenBytes : blocks * kColumnBlockBytes;
       Stage& stage = shared_.stages[ring_.stage];
       uint64_t* full = &shared_.full[ring_.stage];
       WaitForPhase(&shared_.empty[ring_.stage], ring_.parity ^ 1);
       if (lane_ == 0) {
         if (step == 0) shared_.items[ring_.stage] = item;
-        ArriveExpecting(full, blocks * block_bytes);
+        ArriveExpecting(full, blocks * parts * Weights::kBlockBytes + tile.rows * token_bytes);
       }
       __syncwarp();
       if (lane_ < parts) {
@@ -106,10 +113,11 @@ class Producer {
                  full, /*read_once=*/true);
       }
       if (kDown && step == 0) WaitForActivations(tile_index);
-      if (lane_ < tile.rows) {
-        CopyBulk(stage.tokens + lane_ * G::kTokenStride, token, blocks * kColumnBlockBytes, full);
+      if (lane_ < (kFromSlabs ? 1 : tile.rows)) {
+        CopyBulk(stage.tokens + lane_ * G::kTokenStride, token,
+                 (kFromSlabs ? tile.rows : 1) * token_bytes, full);
       }
-      weights += kStepBlocks * Weights::kBlockBytes, token += kStepBlocks * kBlock;
+      weights += kStepBlocks * Weights::kBlockBytes, token += token_step;
     }
   }
 

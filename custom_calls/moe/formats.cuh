@@ -51,10 +51,12 @@ struct Nvfp4 {
     for (int row = 0; row < 2; ++row) {
       const uint32_t word = half ? (row ? codes.w : codes.z) : (row ? codes.y : codes.x);
       a[0][row] = word & kPlaces;
-      a[0][2 + row] = __funnelshift_r(word, word, 3) & kPlaces;
-      a[1][row] = __funnelshift_r(word, word, 6) & kPlaces;
-      // No rotation reaches the bits that are left. The multiply adds three shifted copies of them.
-      a[1][2 + row] = (word & 0x001b001b) * (1 << 3 | 1 << 8 | 1 << 14) & kPlaces;
+      a[0][2 + row] = word << 3 & kPlaces;
+      a[1][row] = word << 6 & kPlaces;
+      // No one shift places the bits that are left, so a multiply makes three rotated copies of
+      // them. It also spares the logic units, which bound this code.
+      const uint64_t copies = uint64_t(word & 0x6c006c00) * (1u << 4 | 1u << 25 | 1u << 30);
+      a[1][2 + row] = (uint32_t(copies) | uint32_t(copies >> 32)) & kPlaces;
     }
   }
 

@@ -47,10 +47,21 @@ struct Sizes {
   int tokens, hidden, experts, top_k;
 };
 
-// Decode needs counters and a scaled copy of the tokens; prefill, lists of rows and of tiles.
+// The shared expert takes all tokens, so they are laid out for it as [slab, token, padded columns].
+// One copy then fills a stage.
+inline constexpr int kSlabColumns = 256, kSlabTokenBytes = 2 * kSlabColumns + 16;
+
+// Decode's scratch holds counters, a scaled copy of the tokens, and from here the slabs.
+constexpr size_t SlabStartWords(const Sizes& sizes) {
+  return kCounterWords + size_t(sizes.tokens) * sizes.hidden / 2;
+}
+
+// Prefill's holds lists of rows and of tiles.
 constexpr size_t ScratchWords(const Sizes& sizes) {
-  const int per_token = sizes.tokens <= kMaxDecodeTokens ? sizes.hidden / 2 : 2 * sizes.top_k;
-  return kCounterWords + size_t(sizes.tokens) * per_token;
+  if (sizes.tokens > kMaxDecodeTokens)
+    return kCounterWords + size_t(2) * sizes.tokens * sizes.top_k;
+  const int steps = (sizes.hidden + kSlabColumns - 1) / kSlabColumns;
+  return SlabStartWords(sizes) + size_t(steps) * sizes.tokens * kSlabTokenBytes / 4;
 }
 
 struct Problem {

@@ -83,29 +83,33 @@ __global__ __launch_bounds__(kThreads) void RouterKernel(const Sizes sizes, cons
   out[first_expert + group] = total.x, out[first_expert + 8 + group] = total.y;
 }
 
-// The work of `threads` threads of each block.
+// A block a token, of which `threads` threads take part.
 __device__ __forceinline__ void Prepare(const Problem& problem, float token_scale, int thread,
                                         int threads) {
-  const int first = blockIdx.x * threads + thread, stride = gridDim.x * threads;
+  constexpr int kBatch = 8, kSlabPieces = kSlabColumns / 8;
+  const int token = blockIdx.x, pieces = problem.sizes.hidden / 8;
+  const uint4* const from = reinterpret_cast<const uint4*>(problem.x) + token * pieces;
   uint4* const scratch = reinterpret_cast<uint4*>(problem.scratch);
-  for (int i = first; i < kCounterWords / 4; i += stride) scratch[i] = {};
+  uint4* const copy = scratch + kCounterWords / 4 + token * pieces;
+  uint4* const slabs = scratch + SlabStartWords(problem.sizes) / 4;
   auto scaled = [&](uint32_t bits) {
     return AsBits(__hmul2(AsPair(bits), __float2bfloat162_rn(token_scale)));
   };
-  constexpr int kBatch = 8;
-  const int pieces = problem.sizes.tokens * problem.sizes.hidden / 8;
-  for (int start = first; start < pieces; start += kBatch * stride) {
+  for (int first = thread; first < pieces; first += kBatch * threads) {
     uint4 x[kBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      x[i] = __ldg(reinterpret_cast<const uint4*>(problem.x) + min(start + i * stride, pieces - 1));
-    }
+    for (int i = 0; i < kBatch; ++i) x[i] = __ldg(from + min(first + i * threads, pieces - 1));
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (start + i * stride >= pieces) continue;
-      scratch[kCounterWords / 4 + start + i * stride] = {scaled(x[i].x), scaled(x[i].y),
-                                                         scaled(x[i].z), scaled(x[i].w)};
+      const int piece = first + i * threads;
+      if (piece >= pieces) continue;
+      copy[piece] = {scaled(x[i].x), scaled(x[i].y), scaled(x[i].z), scaled(x[i].w)};
+      const int row = piece / kSlabPieces * problem.sizes.tokens + token;
+      slabs[row * (kSlabTokenBytes / 16) + piece % kSlabPieces] = x[i];
     }
+  }
+  for (int i = token * threads + thread; i < kCounterWords / 4; i += gridDim.x * threads) {
+    scratch[i] = {};
   }
 }
 
@@ -154,7 +158,6 @@ cudaError_t LaunchRouting(const Problem& problem, const __nv_bfloat16* router, S
           Launch(RouterKernel, shape, stream, sizes, problem.x, router, selection.logits, run)) {
     return status;
   }
-  // Four warps leave the decode kernel its registers.
   shape = {dim3(sizes.tokens), 128};
   shape.overlap = shape.leave_shared = true;
   return Launch(SelectAndPrepareKernel, shape, stream, problem, selection,
@@ -162,8 +165,7 @@ cudaError_t LaunchRouting(const Problem& problem, const __nv_bfloat16* router, S
 }
 
 cudaError_t LaunchPrepare(const Problem& problem, cudaStream_t stream) {
-  const int values = problem.sizes.tokens * problem.sizes.hidden;
-  LaunchShape shape{dim3(CeilDiv(values, 8 * kThreads)), kThreads};
+  LaunchShape shape{dim3(problem.sizes.tokens), kThreads};
   shape.leave_shared = true;
   return Launch(PrepareKernel, shape, stream, problem, TokenScale(problem.format));
 }

@@ -1,5 +1,5 @@
 // The kernels that run ahead of the decode kernel. Each lets it start at once, clears its counters
-// and writes the tokens, scaled for the experts' format, behind them.
+// and writes its two copies of the tokens.
 #pragma once
 
 #include "moe/moe.h"

@@ -1,6 +1,7 @@
 """BF16 projections against cuBLAS. Calls rotate over 1 GB of weights, so none finds its own in L2.
 
-cuBLAS is called through torch, because XLA may give a small product to kernels of its own.
+cuBLAS is called through torch, which spares it the microsecond that XLA adds to every call. XLA's
+own product, which is what ours replaces, is timed too.
 """
 
 import functools
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from glm_jax._src.ops.backend import Backend
-from glm_jax._src.ops.linear import MAX_KERNEL_TOKENS, linear
+from glm_jax._src.ops.linear import linear
 from op_races import harness
 
 SHAPES = {
@@ -24,10 +25,11 @@ SHAPES = {
 def race() -> list[harness.Row]:
     torch = harness.import_peer("torch", "torch")
     ours = functools.partial(linear, backend=Backend.CUDA)
+    xla = functools.partial(linear, backend=Backend.REFERENCE)
     rng, rows = np.random.default_rng(0), []
     for name, (n, k) in SHAPES.items():
         weights = [_random_matrix(seed, n, k) for seed in range(max(2**30 // (2 * n * k), 6))]
-        for tokens in (*harness.TOKENS, 64, MAX_KERNEL_TOKENS):
+        for tokens in harness.TOKENS:
             x = jax.device_put(rng.standard_normal((tokens, k)).astype(jnp.bfloat16))
             calls = jax.block_until_ready([(x, w) for w in weights])
             peer_calls = [tuple(map(torch.from_dlpack, call)) for call in calls]
@@ -38,6 +40,7 @@ def race() -> list[harness.Row]:
                     "shape": f"{name}, {n} x {k}",
                     "tokens": tokens,
                     "ours_us": harness.time_jax(ours, calls),
+                    "xla_us": harness.time_jax(xla, calls),
                     "peer": "cuBLAS",
                     "peer_us": harness.time_torch(torch.nn.functional.linear, peer_calls),
                 }

@@ -26,12 +26,11 @@ def normal(seed, rows, columns, scale=1.0):
         emulated(5, 72, 1344),  # a cluster, a half-empty last step and a ragged last group of rows
         emulated(13, 9, 448),
         emulated(28, 64, 192),
-        emulated(100, 16, 512),
         (4, 2624, 6144),
         (28, 2784, 6144),
         (12, 4096, 2048),
-        (33, 8192, 2048),
-        (128, 6144, 4096),
+        (17, 8192, 2048),
+        (32, 6144, 4096),
         (4, 38720, 6144),
     ],
 )
@@ -49,7 +48,7 @@ def test_kernel_matches_numpy(tokens, n, k):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("tokens", "hidden", "width"), [emulated(3, 128, 192), (4, 6144, 3072), (128, 6144, 3072)]
+    ("tokens", "hidden", "width"), [emulated(3, 128, 192), (4, 6144, 3072), (32, 6144, 3072)]
 )
 def test_mlp_kernel_matches_numpy_and_keeps_nan_in_its_row(tokens, hidden, width):
     x = normal(0, tokens, hidden)

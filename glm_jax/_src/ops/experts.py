@@ -16,6 +16,7 @@ from glm_jax._src.ops.router import MAX_KERNEL_EXPERTS, Router, require_kernel_s
 MAX_DECODE_TOKENS = 128
 # Sizes of scratch, which the handlers check.
 _COUNTER_WORDS = 2048
+_SLAB_COLUMNS, _SLAB_TOKEN_WORDS = 256, 132
 _MAX_LOGIT_PARTS = 8
 _REFERENCE_TILE = 128
 
@@ -85,7 +86,9 @@ def _decode_block(
 
 
 def _scratch(x: jax.Array, top_k: int) -> jax.ShapeDtypeStruct:
-    per_token = x.shape[1] // 2 if len(x) <= MAX_DECODE_TOKENS else 2 * top_k
+    hidden = x.shape[1]
+    two_copies = hidden // 2 + -(-hidden // _SLAB_COLUMNS) * _SLAB_TOKEN_WORDS
+    per_token = two_copies if len(x) <= MAX_DECODE_TOKENS else 2 * top_k
     return jax.ShapeDtypeStruct((_COUNTER_WORDS + len(x) * per_token,), jnp.int32)
 
 

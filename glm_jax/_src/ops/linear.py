@@ -8,8 +8,8 @@ from glm_jax._src.errors import KernelUnavailableError
 from glm_jax._src.ops import native
 from glm_jax._src.ops.backend import Backend
 
-# Up to here a projection is bound by reading its weights. Above, cuBLAS is as fast.
-MAX_KERNEL_TOKENS = 128
+# Above this, cuBLAS is faster.
+MAX_KERNEL_TOKENS = 32
 
 
 def linear(
