@@ -105,29 +105,24 @@ def test_connection_outlives_ten_idle_seconds_and_takes_eight_megabytes(server):
         assert connection.getresponse().status == 200
 
 
-def test_million_token_prompt_stalls_neither_streams_nor_health(start_server, monkeypatch):
-    """Both are served while the library call runs, which they cannot be if it holds the GIL."""
+def test_huge_prompts_being_tokenized_stall_neither_streams_nor_health(start_server, monkeypatch):
     server = start_server(max_model_len=2**20)
-    inside, encode_batch = threading.Event(), server.tokenizer._encode_batch
+    served, encode_batch = threading.Event(), server.tokenizer._encode_batch
 
-    def watched(texts, **options):
-        if sum(map(len, texts)) < 10**6:
-            return encode_batch(texts, **options)
-        inside.set()
-        try:
-            # Several times over, so that even the fastest library version is still at it.
-            return encode_batch(texts * 3, **options)[:1]
-        finally:
-            inside.clear()
+    def slow_when_long(texts, **options):
+        assert sum(map(len, texts)) < 10**6 or served.wait(60)
+        return encode_batch(texts, **options)
 
-    monkeypatch.setattr(server.tokenizer, "_encode_batch", watched)
-    with ThreadPoolExecutor(1) as pool:
-        huge = pool.submit(server.complete, "1234567890" * 110_000)
-        assert inside.wait(30)
+    monkeypatch.setattr(server.tokenizer, "_encode_batch", slow_when_long)
+    with ThreadPoolExecutor(6) as pool:
+        huge = [
+            pool.submit(server.complete, "Question" * 140_000, max_tokens=10**6) for _ in range(6)
+        ]
+        wait_until(lambda: server.server.service.admission.num_sequences == 6)
         assert server.http.get("/health").status_code == 200
-        assert events_of(server.complete([7], stream=True))[-1]["choices"][0]["finish_reason"]
-        assert inside.is_set()
-    assert "1100000 in the prompt" in huge.result().json()["error"]["message"]
+        assert events_of(server.complete(stream=True))[-1]["choices"][0]["finish_reason"]
+        served.set()
+    assert all("140000 in the prompt" in reply.result().text for reply in huge)
 
 
 def test_stalled_upload_is_given_up(server, monkeypatch):

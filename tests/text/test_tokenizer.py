@@ -1,4 +1,7 @@
 import json
+import sys
+import threading
+import time
 
 import pytest
 import tokenizers
@@ -60,6 +63,29 @@ def test_long_text_that_fits_is_encoded_whole_not_in_slices(tokenizer, monkeypat
     monkeypatch.setattr(tokenizer_module, "_SLICE_CHARS", 1001)
     text = "Question" * 500
     assert tokenizer.encode(text, context_length=500) == tokenizer.encode("Question") * 500
+
+
+def test_encoding_releases_the_gil(tokenizer):
+    """With forced switches off, this thread can see `inside` only if the library lets it run."""
+    inside = seen = False
+
+    def encode():
+        nonlocal inside
+        for _ in range(50):
+            inside = True
+            tokenizer._encode_batch([] if seen else ["a1" * 50_000], add_special_tokens=False)
+            inside = False
+
+    interval, thread = sys.getswitchinterval(), threading.Thread(target=encode)
+    sys.setswitchinterval(600)
+    try:
+        thread.start()
+        while thread.is_alive():
+            seen |= inside
+            time.sleep(0.0005)
+    finally:
+        sys.setswitchinterval(interval)
+    assert seen
 
 
 def test_lone_surrogate_is_refused(tokenizer):
