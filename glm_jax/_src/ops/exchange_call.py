@@ -126,7 +126,8 @@ def _lower(context: Any, *operands: Any, target: str, attributes: Any, **_params
     return lowering(context, *operands, **dict(attributes))
 
 
-def _keep_even_if_unused(_used_results: list[bool], equation: Any) -> tuple[list[bool], Any]:
+def _keep_even_if_unused(*arguments: Any) -> tuple[list[bool], Any]:
+    equation = arguments[-1]  # What comes before it differs between JAX versions.
     return [True] * len(equation.invars), equation
 
 
