@@ -3,11 +3,14 @@
 import collections
 import re
 
+import jax
+import numpy as np
 import pytest
 
-from glm_jax._src.errors import KernelUnavailableError
+from glm_jax._src.errors import KernelUnavailableError, RankError
 from glm_jax._src.ops import workspace
 from glm_jax._src.ops.reduce_norm import TARGET
+from glm_jax._src.plan import StepPlan
 from glm_jax._src.step.batch import Bucket
 from tests.support.checkpoints import make_checkpoint
 from tests.support.runners import lazy_runner
@@ -106,3 +109,21 @@ def test_the_step_updates_the_cache_in_place_and_dispatches_without_python(runne
     assert stage.compiled_step(program).memory_analysis().alias_size_in_bytes >= runner.budget.cache
     # Any effect would send each launch through Python, which takes longer than a step on a GPU.
     assert not stage.trace_step(program).jaxpr.effects
+
+
+def test_no_result_comes_from_a_step_in_which_a_rank_ran_ahead(runner, monkeypatch):
+    runner.reconfigure(moe_finalize="fused", disable_custom_all_reduce=False)
+    assert runner.launch(StepPlan()).result().sampled == {}
+    (stage,), step = runner.stages, runner.stages[0].step
+
+    def step_with_rank_2_ahead(program, packed, incoming):
+        ahead = np.append(packed[:-1], packed[-1] + 1)
+        own = [ahead if rank == 2 else packed for rank in range(4)]
+        own = [jax.device_put(*pair) for pair in zip(own, stage.mesh.devices)]
+        sharding = stage.page_table.sharding
+        whole = jax.make_array_from_single_device_arrays(packed.shape, sharding, own)
+        return step(program, whole, incoming)
+
+    monkeypatch.setattr(stage, "step", step_with_rank_2_ahead)
+    with pytest.raises(RankError, match=r"^rank 2 fell out of step"):
+        runner.launch(StepPlan()).result()

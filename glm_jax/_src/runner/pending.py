@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
+from glm_jax._src.errors import RankError
 from glm_jax._src.plan import Sampled, Scores, StepPlan, StepResult
 from glm_jax._src.runner.placement import own_copy
 from glm_jax._src.step.batch import Run
@@ -34,6 +35,7 @@ class PendingStep:
         """Waits for the step."""
         output, batches = jax.device_get((self.output, self.scores))
         self.check()
+        _require_same_step(output.step_numbers)
         fields = [np.concatenate(field) for field in zip(*batches, strict=True)]
         place = {row: index for index, row in enumerate(self.scored_rows)}
 
@@ -55,6 +57,12 @@ class PendingStep:
             if output.aux_states is not None:
                 result.aux_hidden_states[run.slot] = output.aux_states[run.first_row :][:kept_rows]
         return result
+
+
+def _require_same_step(numbers: np.ndarray | None) -> None:
+    if numbers is not None and len(strays := np.flatnonzero(numbers != numbers[0])):
+        names = " and ".join(f"rank {rank}" for rank in strays)
+        raise RankError(f"{names} fell out of step with rank 0: a rank skipped a call")
 
 
 _NO_SCORES = Scores(np.zeros(0, np.float32), np.zeros((0, 0), np.int32), np.zeros((0, 0)))

@@ -59,6 +59,7 @@ class Runner:
         self.local_stages = [stage for stage in self.stages if stage.is_local]
         self._workspaces: dict[Stage, Workspace] = {}
         self._scored_slots: set[int] = set()
+        self._steps_run = 0
         self.offload: HostOffload | None = None
         try:
             self.reconfigure()
@@ -121,6 +122,8 @@ class Runner:
 
     def run(self, bucket: Bucket, packed: np.ndarray, probe: Probe | None = None) -> Output | None:
         """Takes a packed batch through the stages."""
+        self._steps_run += 1
+        packed = np.append(packed, np.int32(self._steps_run % 2**31))
         result: Any = None
         first, last = self.stages[0], self.stages[-1]
         for before, stage in zip([None, *self.stages], self.stages, strict=False):

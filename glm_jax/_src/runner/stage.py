@@ -114,7 +114,7 @@ class Stage:
             self._weight_shapes,
             self.state_shapes,
             self._table_shape,
-            self._whole_numbers(program.bucket.packed_size),
+            self._whole_numbers(program.bucket.packed_size + 1),
             None if first else self.incoming_shapes(program.bucket, program.aux_layers),
         )
 

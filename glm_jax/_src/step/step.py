@@ -65,6 +65,8 @@ class Output(NamedTuple):
     verdicts: jax.Array
     aux_states: jax.Array | None = None  # [T, layers, hidden]
     probed: jax.Array | None = None
+    # The step that each rank believes it ran.
+    step_numbers: jax.Array | None = None
 
 
 def run_step(
@@ -75,8 +77,9 @@ def run_step(
     packed: jax.Array,
     incoming: Handoff | None,
 ) -> tuple[State, Output | Handoff]:
-    """One rank's part of one stage's part of a step."""
+    """One rank's part of one stage's part of a step. `packed` ends in the step's number."""
     execution = program.execution
+    packed, number = packed[:-1], packed[-1:]
     cursor = state.cursor if incoming is None else incoming.cursor
     batch = unpack(packed, program.bucket, cursor, page_table, program.sizes.max_model_len)
     aux_states: tuple[jax.Array, ...] = ()
@@ -98,8 +101,13 @@ def run_step(
 
     hidden = model.finish(decoded.stream, execution)
     if program.probe in (Probe.FORWARD, Probe.EXPERTS):
-        return state, _stop_at_logits(model, hidden, batch, decoded, program)
-    state, output = _sample_and_draft(model, state, hidden, batch, program)
+        output = _stop_at_logits(model, hidden, batch, decoded, program)
+    else:
+        state, output = _sample_and_draft(model, state, hidden, batch, program)
+    if execution.workspace is not None:
+        # Exchanges pair up by order alone. Had a rank skipped one and carried on, they would all
+        # have completed on the wrong data, and only this last one would show it.
+        output = output._replace(step_numbers=execution.gather(number[None]).ravel())
     if aux_states:
         order = [sorted(set(program.aux_layers)).index(layer) for layer in program.aux_layers]
         output = output._replace(aux_states=jnp.stack([aux_states[i] for i in order], 1))
