@@ -1,4 +1,4 @@
-// A block owns 16 to 64 rows of the weights: more for more tokens, which every block must read too.
+// A block owns 16 or 32 rows of the weights: more for more tokens, which every block must read too.
 // Where that makes too few blocks to fill the GPU, a cluster of them splits K.
 #include <algorithm>
 
@@ -18,8 +18,7 @@ struct Geometry {
   static constexpr int kRows = kRowCount, kStep = 8192 / kRows, kRowBytes = 2 * kStep;
   static constexpr int kTokenTiles = kTokenTileCount, kTokens = 8 * kTokenTiles;
   static constexpr int kStageBytes = (kRows + kTokens) * kRowBytes;
-  static constexpr int kWarpTiles = kRows == 16 ? 1 : 2, kWarpSlices = 2 / kWarpTiles;
-  static constexpr int kWarpsAlongN = kRows / 16 / kWarpTiles, kWarpsAlongK = kWarps / kWarpsAlongN;
+  static constexpr int kWarpTiles = kRows / 16, kWarpSlices = 2 / kWarpTiles;
   static constexpr int kSumStride = kRows + 4;
 
   // Odd rows swap neighbouring runs of 64 bytes, so that a fragment load meets no bank twice.
@@ -44,9 +43,10 @@ __device__ __forceinline__ void WaitForOldestStage(int stages) {
 
 __device__ __forceinline__ void StorePair(const LinearArgs& args, int token, int row, float2 sum) {
   if (row >= args.n) return;
-  const size_t first = size_t(token) * args.out_stride;
+  const size_t first = size_t(token) * args.n;
   if (args.output == LinearOutput::kSwiGlu) {
-    static_cast<__nv_bfloat16*>(args.out)[first + row / 2] = __float2bfloat16(SwiGlu(sum.x, sum.y));
+    static_cast<__nv_bfloat16*>(args.out)[(first + row) / 2] =
+        __float2bfloat16(SwiGlu(sum.x, sum.y));
   } else if (args.output == LinearOutput::kFloat) {
     float* out = static_cast<float*>(args.out) + first + row;
     out[0] = sum.x;
@@ -58,7 +58,7 @@ __device__ __forceinline__ void StorePair(const LinearArgs& args, int token, int
   }
 }
 
-// Adds up `sums` [kWarpsAlongK, kTokens, kSumStride] over the warps, then over the cluster.
+// Adds up `sums` [kWarps, kTokens, kSumStride] over the warps, then over the cluster.
 template <typename G>
 __device__ __forceinline__ void ReduceAndStore(const LinearArgs& args, const Plan& plan,
                                                const float* sums, uint64_t* arrived, int owned) {
@@ -70,7 +70,7 @@ __device__ __forceinline__ void ReduceAndStore(const LinearArgs& args, const Pla
     const int token = pair / kPairs, row = pair % kPairs * 2;
     float2 sum = {0, 0};
 #pragma unroll
-    for (int part = 0; part < G::kWarpsAlongK; ++part) {
+    for (int part = 0; part < kWarps; ++part) {
       const float2 term = *reinterpret_cast<const float2*>(
           sums + (part * G::kTokens + token) * G::kSumStride + row);
       sum.x += term.x, sum.y += term.y;
@@ -99,17 +99,17 @@ __device__ __forceinline__ void ReduceAndStore(const LinearArgs& args, const Pla
 // The weights are the MMA's 16-row operand, and tiles of 8 tokens the other. A lane takes 8
 // neighbouring columns of both; the sum does not mind their order.
 template <typename G>
-__device__ __forceinline__ void MultiplyStage(const char* stage, int warp_row, int part,
+__device__ __forceinline__ void MultiplyStage(const char* stage, int warp,
                                               float (&sums)[G::kWarpTiles][G::kTokenTiles][4]) {
   const int group = threadIdx.x % 32 / 4, quad = threadIdx.x % 4;
 #pragma unroll
   for (int slice = 0; slice < G::kWarpSlices; ++slice) {
-    const char* mine = stage + G::Offset(group, (part * G::kWarpSlices + slice) * 4 + quad);
+    const char* mine = stage + G::Offset(group, (warp * G::kWarpSlices + slice) * 4 + quad);
     auto load = [&](int row) { return *reinterpret_cast<const uint4*>(mine + row * G::kRowBytes); };
     uint32_t a[G::kWarpTiles][2][4];
 #pragma unroll
     for (int i = 0; i < 2 * G::kWarpTiles; ++i) {
-      const uint4 w = load(warp_row + i * 8);
+      const uint4 w = load(i * 8);
       a[i / 2][0][i % 2] = w.x, a[i / 2][0][2 + i % 2] = w.y;
       a[i / 2][1][i % 2] = w.z, a[i / 2][1][2 + i % 2] = w.w;
     }
@@ -151,7 +151,7 @@ __global__ __launch_bounds__(kThreads) void LinearKernel(const LinearArgs args, 
     for (int token = 0; token < G::kTokens; token += kRowsAPass) {
       if (copy_row + token >= args.tokens) continue;
       CopyAsync16(copy_target + stage * G::kStageBytes + (G::kRows + token) * G::kRowBytes,
-                  args.x + (column < args.k ? (copy_row + token) * args.x_stride + column : 0),
+                  args.x + (column < args.k ? (copy_row + token) * args.k + column : 0),
                   column < args.k);
     }
   };
@@ -184,7 +184,6 @@ __global__ __launch_bounds__(kThreads) void LinearKernel(const LinearArgs args, 
 
   float sums[G::kWarpTiles][G::kTokenTiles][4] = {};
   const int warp = threadIdx.x / 32;
-  const int part = warp / G::kWarpsAlongN, warp_row = warp % G::kWarpsAlongN * 32;
   for (int step = 0, stage = 0, free_stage = lead; step < steps; ++step) {
     WaitForOldestStage(plan.stages);
     __syncthreads();
@@ -193,10 +192,7 @@ __global__ __launch_bounds__(kThreads) void LinearKernel(const LinearArgs args, 
       copy_tokens(step + lead, free_stage);
     }
     CommitCopies();
-    if (step == max(steps - plan.stages, 0) && warp == 0) {
-      PrefetchByGrid(args.prefetch, args.prefetch_bytes);
-    }
-    MultiplyStage<G>(shared + stage * G::kStageBytes, warp_row, part, sums);
+    MultiplyStage<G>(shared + stage * G::kStageBytes, warp, sums);
     free_stage = stage;
     stage = stage == lead ? 0 : stage + 1;
   }
@@ -208,8 +204,8 @@ __global__ __launch_bounds__(kThreads) void LinearKernel(const LinearArgs args, 
 #pragma unroll
     for (int i = 0; i < 4 * G::kWarpTiles; ++i) {
       const int token = j * 8 + threadIdx.x % 4 * 2 + i % 2;
-      const int row = warp_row + i / 2 * 8 + threadIdx.x % 32 / 4;
-      block_sums[(part * G::kTokens + token) * G::kSumStride + row] = sums[i / 4][j][i % 4];
+      const int row = i / 2 * 8 + threadIdx.x % 32 / 4;
+      block_sums[(warp * G::kTokens + token) * G::kSumStride + row] = sums[i / 4][j][i % 4];
     }
   }
   __syncthreads();
@@ -222,15 +218,14 @@ cudaError_t LaunchFor(const LinearArgs& args, cudaStream_t stream) {
   const int groups = CeilDiv(args.n, kRows), steps = CeilDiv(args.k, G::kStep);
   const int sms = SmCount();
 
-  // Two blocks share an SM, except at 128 tokens. A fourth stage pays while none needs a third.
+  // Two or three blocks share an SM. There is room for a fourth stage only beside few tokens.
   Plan plan;
-  const int wanted = G::kTokens <= 64 ? sms * 3 / 2 : sms;
-  plan.splits = std::clamp(wanted / groups, 1, std::min(kMaxCluster, CeilDiv(steps, 2)));
+  plan.splits = std::clamp(sms * 3 / 2 / groups, 1, std::min(kMaxCluster, CeilDiv(steps, 2)));
   const int stages = G::kTokens <= 16 && groups <= 2 * sms ? 4 : 3;
   plan.stages = std::min(stages, CeilDiv(steps, plan.splits) + 1);
   plan.share = CeilDiv(args.tokens * kRows / 2, plan.splits);
   plan.inbox_offset =
-      std::max(plan.stages * G::kStageBytes, G::kWarpsAlongK * G::kTokens * G::kSumStride * 4);
+      std::max(plan.stages * G::kStageBytes, kWarps * G::kTokens * G::kSumStride * 4);
   const int inbox_bytes = plan.splits > 1 ? (1 + plan.share * plan.splits) * sizeof(float2) : 0;
 
   LaunchShape shape{dim3(plan.splits, groups), kThreads, size_t(plan.inbox_offset + inbox_bytes)};
@@ -242,21 +237,14 @@ cudaError_t LaunchFor(const LinearArgs& args, cudaStream_t stream) {
 
 }  // namespace
 
-cudaError_t LaunchLinear(const LinearArgs& given, cudaStream_t stream) {
-  if (given.tokens < 1 || given.tokens > kMaxLinearTokens || given.n < 1 || given.k < 64 ||
-      given.k % 64 || given.x_stride % 8) {
+cudaError_t LaunchLinear(const LinearArgs& args, cudaStream_t stream) {
+  if (args.tokens < 1 || args.tokens > kMaxLinearTokens || args.n < 1 || args.k < 64 ||
+      args.k % 64) {
     return cudaErrorInvalidValue;
-  }
-  LinearArgs args = given;
-  if (args.x_stride == 0) args.x_stride = args.k;
-  if (args.out_stride == 0) {
-    args.out_stride = args.output == LinearOutput::kSwiGlu ? args.n / 2 : args.n;
   }
   if (args.tokens <= 8) return LaunchFor<16, 1>(args, stream);
   if (args.tokens <= 16) return LaunchFor<32, 2>(args, stream);
-  if (args.tokens <= 32) return LaunchFor<32, 4>(args, stream);
-  if (args.tokens <= 64) return LaunchFor<64, 8>(args, stream);
-  return LaunchFor<64, 16>(args, stream);
+  return LaunchFor<32, 4>(args, stream);
 }
 
 }  // namespace glm

@@ -4,11 +4,9 @@
 #include <cuda_bf16.h>
 #include <cuda_runtime_api.h>
 
-#include <cstddef>
-
 namespace glm {
 
-inline constexpr int kMaxLinearTokens = 128;
+inline constexpr int kMaxLinearTokens = 32;
 
 enum class LinearOutput {
   kBf16,
@@ -25,14 +23,9 @@ struct LinearArgs {
   void* out;
   int tokens, n, k;
   LinearOutput output = LinearOutput::kBf16;
-  // Elements from one token to the next. 0 means dense.
-  int x_stride = 0, out_stride = 0;
   // Chains with PDL: weights are fetched while the previous kernel runs; `x` and `out` wait for it.
   // Either way the next kernel may start early, and must wait before it reads `out`.
   bool overlap = false;
-  // Weights of a later kernel, pulled into L2 once ours are on their way. 16-byte aligned.
-  const void* prefetch = nullptr;
-  size_t prefetch_bytes = 0;
 };
 
 cudaError_t LaunchLinear(const LinearArgs& args, cudaStream_t stream);

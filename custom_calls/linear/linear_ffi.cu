@@ -21,7 +21,7 @@ LinearArgs Describe(const Matrix& x, const Matrix& w, void* out) {
 }
 
 ffi::Error Linear(cudaStream_t stream, Matrix x, Matrix w, ffi::Result<ffi::AnyBuffer> out) {
-  GLM_REQUIRE(Fits(x, w), "linear takes x[T, K] and w[N, K], T up to 128, K a multiple of 64");
+  GLM_REQUIRE(Fits(x, w), "linear takes x[T, K] and w[N, K], T up to 32, K a multiple of 64");
   LinearArgs args = Describe(x, w, out->untyped_data());
   const bool is_float = out->element_type() == ffi::F32;
   GLM_REQUIRE(is_float || out->element_type() == ffi::BF16, "linear gives bfloat16 or float32");
@@ -36,7 +36,7 @@ ffi::Error GatedMlp(cudaStream_t stream, Matrix x, Matrix gate_up, Matrix down,
                   gate_up.dimensions()[0] == 2 * down.dimensions()[1] &&
                   activations->dimensions()[0] == x.dimensions()[0] &&
                   out->element_count() == size_t(x.dimensions()[0] * down.dimensions()[0]),
-              "the MLP takes x[T, H], gate_up[2 I, H] and down[H, I], T up to 128, H and I "
+              "the MLP takes x[T, H], gate_up[2 I, H] and down[H, I], T up to 32, H and I "
               "multiples of 64");
   LinearArgs first = Describe(x, gate_up, activations->untyped_data());
   first.output = LinearOutput::kSwiGlu;

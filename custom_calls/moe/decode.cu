@@ -8,7 +8,6 @@
 #include <algorithm>
 
 #include "common/launch.cuh"
-#include "linear/tune.h"
 #include "moe/decode_consumer.cuh"
 #include "moe/decode_producer.cuh"
 #include "moe/router.h"
@@ -21,43 +20,26 @@ constexpr int kProducerWarp = kConsumerWarps, kChoreWarp = kConsumerWarps + 1;
 constexpr int kThreads = 32 * (kChoreWarp + 1);
 static_assert(32 * kConsumerWarps >= kMaxExperts);
 
-__device__ __forceinline__ void Stamp(const DecodeArgs& args, int slot) {
-#ifndef GLM_EMULATED
-  if (args.trace && threadIdx.x == 0) {
-    long long now;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-    args.trace[blockIdx.x * 64 + min(slot, 62)] = now;
-    if (slot == 0) args.trace[blockIdx.x * 64 + 63] = -clock64();
-    if (slot == 4) args.trace[blockIdx.x * 64 + 63] += clock64();
-  }
-#endif
-}
-
 // Pulls the shared expert into L2 while routing leaves memory idle. It goes at about memory's own
 // pace, because routing's loads would wait behind a burst.
 __device__ __forceinline__ void PrefetchSharedExpert(const DecodeArgs& args) {
-  constexpr int kPiece = 4096;
-  const int down_pieces = args.problem.sizes.hidden / 32 * args.shared.width / (kPiece / 64);
+  constexpr int kPiece = 4096, kCyclesAPiece = 200;
+  const int down_pieces = args.problem.sizes.hidden * args.shared.width * 2 / kPiece;
 #pragma unroll 1
-  for (int piece = blockIdx.x; piece < min(3 * down_pieces, args.prefetch_kb / 4);
-       piece += gridDim.x) {
+  for (int piece = blockIdx.x; piece < 3 * down_pieces; piece += gridDim.x) {
     const bool is_down = piece >= 2 * down_pieces;
     const char* matrix = is_down ? args.shared.down : args.shared.gate_up;
     PrefetchL2Bulk(matrix + size_t(is_down ? piece - 2 * down_pieces : piece) * kPiece, kPiece);
-    Pause(args.pace);
+    Pause(kCyclesAPiece);
   }
 }
 
-#ifndef LB
-#define LB kThreads
-#endif
-// The bound leaves registers for the selection, which is still running when this starts.
 template <typename F>
-__global__ __launch_bounds__(LB, 1) void DecodeKernel(const __grid_constant__ DecodeArgs args) {
+__global__ __launch_bounds__(kThreads,
+                             1) void DecodeKernel(const __grid_constant__ DecodeArgs args) {
   Shared& shared = *SharedMemory<Shared>();
   const Sizes& sizes = args.problem.sizes;
   const int warp = threadIdx.x / 32, routes = sizes.tokens * sizes.top_k;
-  Stamp(args, 0);
   if (threadIdx.x < kStages) {
     InitBarrier(&shared.full[threadIdx.x], 1);
     InitBarrier(&shared.empty[threadIdx.x], kConsumerWarps);
@@ -84,9 +66,7 @@ __global__ __launch_bounds__(LB, 1) void DecodeKernel(const __grid_constant__ De
     CopyAsync4(&shared.scales[i], args.problem.routed.scales + i);
   }
   CommitCopies();
-  Stamp(args, 1);
   WaitForPreviousKernel();
-  Stamp(args, 2);
   Producer<F> producer(args, shared);
   if (warp == kProducerWarp) producer.ClaimNext();
 #pragma unroll 1
@@ -96,26 +76,21 @@ __global__ __launch_bounds__(LB, 1) void DecodeKernel(const __grid_constant__ De
   }
   WaitForCopies<0>();
   SyncSome(kPlanBarrier, 32 * kChoreWarp);
-  Stamp(args, 61);
   if (threadIdx.x < kMaxExperts) MakeTiles<Geometry<F>::kTileRows>(shared.plan);
   SyncSome(kPlanBarrier, 32 * kChoreWarp);
   if (threadIdx.x == 0) Arrive(&shared.planned);
-  Stamp(args, 3);
 
   if (warp == kProducerWarp) {
     producer.Run();
   } else {
-    Consumer<F>(shared).Run([&](int slot) { Stamp(args, slot); });
+    Consumer<F>(shared).Run();
   }
 }
 
 cudaError_t LaunchDecode(DecodeArgs args, cudaStream_t stream) {
-  args.pace = Tune("MOE_PACE", 200);
-  args.prefetch_kb = Tune("MOE_KB", 20000);
   args.shared_groups = Divisor(2 * args.shared.width / kBlock);
   args.routed_groups = Divisor(2 * args.problem.routed.width / kBlock);
   args.down_groups = Divisor(CeilDiv(args.problem.sizes.hidden, kParts * kBlock));
-  args.trace = Tune("MOE_TRACE", 0) ? (long long*)(args.problem.scratch + 1000000) : nullptr;
   // A small model has too few items for every SM.
   const Sizes& sizes = args.problem.sizes;
   const int tiles = std::min(sizes.experts, sizes.tokens * sizes.top_k) + sizes.tokens / 8 + 1;

@@ -107,12 +107,10 @@ class Consumer {
  public:
   __device__ explicit Consumer(Shared& shared) : shared_(shared) {}
 
-  template <typename Trace>
-  __device__ void Run(Trace trace) {
-    for (int count = 0;; ++count) {
+  __device__ void Run() {
+    while (true) {
       WaitForPhase(&shared_.full[ring_.stage], ring_.parity);
       const Item item = shared_.items[ring_.stage];
-      trace(item.steps ? min(5 + count, 60) : 4);
       if (item.steps == 0) break;
       if (item.is_shared) {
         Consume<Bf16>(item);

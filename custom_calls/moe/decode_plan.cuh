@@ -23,8 +23,6 @@ struct DecodeArgs {
   ExpertSet shared;
   // Items for each tile, in the gate-and-up phases and in the down phases.
   Divisor shared_groups{}, routed_groups{}, down_groups{};
-  int pace, prefetch_kb;
-  long long* trace;
 };
 
 // Consecutive rows that go through one expert together.

@@ -41,6 +41,8 @@ class Producer {
   __device__ void RunPhase(int tiles, const Divisor& groups) {
     const int items = tiles * groups.value;
     for (; index_ < items; index_ = __shfl_sync(~0u, claimed_, 0) - phase_start_) {
+      // A down item is too short to hide a later claim.
+      if (kDown) ClaimNext();
       const int tile = groups.Divide(index_), group = index_ - tile * groups.value;
       if constexpr (kShared) {
         constexpr int kRows = Geometry<Bf16>::kTileRows;
@@ -97,7 +99,7 @@ class Producer {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring_.Advance()) {
       // Late, so that no block sits on a long item while another has none.
-      if (step == max(steps - 2, 0)) ClaimNext();
+      if (!kDown && step == max(steps - 2, 0)) ClaimNext();
       const int blocks = min(int(k_blocks) - step * kStepBlocks, kStepBlocks);
       const int token_bytes = kFromSlabs ? kSlabTokenBytes : blocks * kColumnBlockBytes;
       Stage& stage = shared_.stages[ring_.stage];

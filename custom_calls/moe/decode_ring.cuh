@@ -7,11 +7,8 @@
 namespace glm::moe {
 
 // A stage has four parts. Those of a gate-and-up item follow one another along K, and those of a
-// down item are 4 x 64 rows. A consumer warp takes some of the four tiles of a part's blocks.
-#ifndef WT
-#define WT 2
-#endif
-inline constexpr int kParts = 4, kWarpTiles = WT, kWarpsAPart = 4 / kWarpTiles;
+// down item are 4 x 64 rows. A consumer warp takes two of the four tiles of a part's blocks.
+inline constexpr int kParts = 4, kWarpTiles = 2, kWarpsAPart = 4 / kWarpTiles;
 inline constexpr int kConsumerWarps = kParts * kWarpsAPart;
 inline constexpr int kStages = 4;
 inline constexpr int kMaxPartBytes = 4 * Nvfp4::kBlockBytes;

@@ -10,7 +10,7 @@ to the tensor cores. In the names used below, a block's
 Gate and up rows alternate in one matrix, so `half` tells them apart.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -95,7 +95,7 @@ _Arrays = tuple[jax.Array, jax.Array | None, jax.Array | None]
 
 @jax.jit(static_argnums=0)
 def _pack_experts(stored: ExpertFormat, gate: _Arrays, up: _Arrays, down: _Arrays) -> Experts:
-    def pack_one(expert: tuple[_Arrays, _Arrays, _Arrays]) -> tuple[jax.Array, jax.Array]:
+    def pack_one(expert: Any) -> tuple[jax.Array, ...]:
         values, scales, _ = zip(*expert)
         if stored == "dense":
             return tuple(pack_shared_expert(*values))
