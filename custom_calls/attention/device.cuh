@@ -1,17 +1,11 @@
 // Small device functions that the attention kernels share.
 #pragma once
 
-#include <cstdlib>
 #include <cstring>
 
 #include "attention/kernels.h"
 #include "common/launch.cuh"
 #include "common/ptx.cuh"
-
-#ifndef STAMP
-#define STAMP(i)
-#define STAMPK(k, i)
-#endif
 
 namespace glm::attention {
 
@@ -21,11 +15,6 @@ inline constexpr float kLogZero = -1e30f;
 
 __host__ __device__ constexpr int CeilDiv(int a, int b) { return (a + b - 1) / b; }
 __host__ __device__ constexpr int RoundUp(int a, int b) { return CeilDiv(a, b) * b; }
-
-inline int Knob(const char* name, int fallback) {
-  const char* value = std::getenv(name);
-  return value ? std::atoi(value) : fallback;
-}
 
 // Launches a kernel beside which the next one of the chain may start.
 template <typename Kernel, typename... Args>
@@ -62,15 +51,9 @@ __device__ __forceinline__ uint32_t PackBf16(float low, float high) {
 
 // E4M3 widens to half precision in one instruction, so FP8 caches compute in it; others in BF16.
 template <bool kFp8>
-struct Operands {
-  static __device__ __forceinline__ uint32_t Pack(float low, float high) {
-    return kFp8 ? BitCast<uint32_t>(__floats2half2_rn(low, high)) : PackBf16(low, high);
-  }
-  static __device__ __forceinline__ uint32_t Multiply(uint32_t a, uint32_t b) {
-    if constexpr (kFp8) return BitCast<uint32_t>(__hmul2(BitCast<__half2>(a), BitCast<__half2>(b)));
-    return BitCast<uint32_t>(__hmul2(BitCast<__nv_bfloat162>(a), BitCast<__nv_bfloat162>(b)));
-  }
-};
+__device__ __forceinline__ uint32_t PackOperands(float low, float high) {
+  return kFp8 ? BitCast<uint32_t>(__floats2half2_rn(low, high)) : PackBf16(low, high);
+}
 
 // Two of four E4M3 codes, in half precision. Unlike a shift, picking a half costs no instruction.
 __device__ __forceinline__ uint32_t WidenCodes(__half two) {
@@ -93,30 +76,10 @@ __device__ __forceinline__ void MmaEightColumns(float (&sums)[4], uint4 upper, u
   MmaBf16(sums, right, x.z, x.w);
 }
 
-// WaitForCopies for a count known only at run time.
-template <int kMost>
-__device__ __forceinline__ void WaitForCopiesBut(int pending) {
-  if (kMost == 0 || pending >= kMost) return WaitForCopies<kMost>();
-  if constexpr (kMost > 0) WaitForCopiesBut<kMost - 1>(pending);
-}
-
 __device__ __forceinline__ float WarpSum(float value) {
 #pragma unroll
   for (int bit = 16; bit; bit >>= 1) value += __shfl_xor_sync(kAllLanes, value, bit);
   return value;
-}
-
-// Adds up four floats at the same place in the shared memory of the cluster's blocks.
-template <int kBlocks>
-__device__ __forceinline__ float4 SumOverCluster(const float* shared) {
-  float4 terms[kBlocks], sum = {};
-#pragma unroll
-  for (int block = 0; block < kBlocks; ++block)
-    terms[block] = Load<float4>(InClusterBlock(shared, block));
-#pragma unroll
-  for (const float4& term : terms)
-    sum.x += term.x, sum.y += term.y, sum.z += term.z, sum.w += term.w;
-  return sum;
 }
 
 // A token's number of positions, itself included; 0 for padding.
@@ -136,16 +99,6 @@ __device__ __forceinline__ int IndexQueryWord(int head, int pair) {
   const int depth_half = kFp8 ? pair % 2 : pair % 8 / 4;
   const int fragment = head / 16 * 8 + pair / 8;
   return (fragment * 32 + head % 8 * 4 + quad_lane) * 4 + head / 8 % 2 + 2 * depth_half;
-}
-
-// Called by every thread of the grid.
-__device__ __forceinline__ void StartPrefetch(const Prefetch& prefetch) {
-  const int blocks = gridDim.x * gridDim.y * gridDim.z;
-  const int block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
-  if (prefetch.bytes == 0) return;
-  for (int row = threadIdx.x * blocks + block; row < prefetch.rows; row += blocks * blockDim.x) {
-    PrefetchL2Bulk(prefetch.data + size_t(row) * prefetch.stride, prefetch.bytes);
-  }
 }
 
 }  // namespace glm::attention

@@ -6,7 +6,6 @@
 
 #include "attention/kernels.h"
 #include "common/cuda_ffi.h"
-#include "linear/linear.h"
 
 #define GLM_LAUNCH(call) \
   if (const cudaError_t status = (call)) return ::glm::ToError(status, #call)
@@ -57,17 +56,17 @@ class Extras {
   size_t next_operand_ = 0, next_result_ = 0;
 };
 
-cudaError_t Project(const ProjectionParams& p, bool overlap, cudaStream_t stream) {
-  if (p.tokens <= kMaxProjectedTokens) return LaunchProjection(p, overlap, stream);
-  LinearArgs args = {p.x, p.weights, p.out, p.tokens, p.rows, p.depth};
-  args.x_stride = p.x_stride, args.overlap = overlap;
-  return LaunchLinear(args, stream);
+// The first `depth` columns of `x`, times as many rows of `weights` as `out` has columns.
+template <typename Input>
+ProjectionParams Product(const Input& x, int depth, const ffi::AnyBuffer& weights,
+                         const ffi::AnyBuffer& out, int ring_kib) {
+  return {Size(x, 0), Size(out, 1),        depth,           Data<Bf16>(x),
+          Size(x, 1), Data<Bf16>(weights), Data<Bf16>(out), ring_kib};
 }
 
 // Scores and selects for as many tokens at a time as the score buffer has rows.
 ffi::Error RunIndexer(const PrepareParams& prepared, int group, int topk, Pages keys,
-                      const ffi::AnyBuffer& scores, int* selection, cudaStream_t stream,
-                      ffi::Span<const int32_t> tuning) {
+                      const ffi::AnyBuffer& scores, int* selection, cudaStream_t stream) {
   const Tokens& all = prepared.tokens;
   for (int first = 0; first < all.count; first += Size(scores, 0)) {
     Tokens tokens = all;
@@ -80,12 +79,10 @@ ffi::Error RunIndexer(const PrepareParams& prepared, int group, int topk, Pages 
         keys,
         prepared.index_queries + size_t(first) * (kIndexHeads * kIndexWidth / 2),
         prepared.head_weights + first * kIndexHeads,
-        Data<float>(scores),
-        tuning[5]};
-    GLM_LAUNCH(LaunchIndexScores(scoring, tuning[7] >> 3 & 1, stream));
-    const TopKParams selecting = {tokens, topk, scoring.scores, selection + size_t(first) * topk,
-                                  tuning[6]};
-    GLM_LAUNCH(LaunchTopK(selecting, tuning[7] >> 4 & 1, stream));
+        Data<float>(scores)};
+    GLM_LAUNCH(LaunchIndexScores(scoring, true, stream));
+    const TopKParams selecting = {tokens, topk, scoring.scores, selection + size_t(first) * topk};
+    GLM_LAUNCH(LaunchTopK(selecting, true, stream));
   }
   return ffi::Error::Success();
 }
@@ -103,7 +100,7 @@ ffi::Error Attention(cudaStream_t stream, Ints positions, Ints slots, Ints cache
                      ffi::Result<ffi::AnyBuffer> partials, ffi::Result<ffi::AnyBuffer> log_sums,
                      ffi::RemainingRets results, bool projects, bool indexes, int32_t query_rank,
                      int32_t nope, int32_t group, float eps, float index_eps,
-                     ffi::Span<const double> turns, ffi::Span<const int32_t> tuning) {
+                     ffi::Span<const double> turns) {
   GLM_REQUIRE(operands.size() == (projects ? 5 : 3) &&
                   results.size() == (projects ? 3u : 0u) + (indexes ? 5u : 0u),
               "glm_attention: wrong number of operands or results");
@@ -129,7 +126,6 @@ ffi::Error Attention(cudaStream_t stream, Ints positions, Ints slots, Ints cache
   prepare.absorbed = Data<Bf16>(*absorbed), prepare.query_scales = query_scales->typed_data();
 
   ProjectionParams output = {};
-  const bool overlap = projects && count <= kMaxProjectedTokens;
   auto take_products = [&](const ffi::AnyBuffer& down, const ffi::AnyBuffer& queries) {
     prepare.down = Data<Bf16>(down), prepare.down_stride = Size(down, 1);
     prepare.queries = Data<Bf16>(queries), prepare.query_stride = Size(queries, 1);
@@ -139,24 +135,14 @@ ffi::Error Attention(cudaStream_t stream, Ints positions, Ints slots, Ints cache
     const ffi::AnyBuffer query_weights = extras.Operand(), output_weights = extras.Operand();
     const ffi::AnyBuffer down = extras.Result(), queries = extras.Result();
     take_products(down, queries);
+    // Sizes measured on an H200. Many tokens need more room for the same depth of weights.
+    const bool many = count > kMaxProjectedTokens / 2;
+    const int first_ring = many ? 200 : 140, second_ring = indexes ? 200 : many ? 160 : 112;
     GLM_LAUNCH(
-        Project({count, prepare.down_stride, Size(x, 1), Data<Bf16>(x), Size(x, 1),
-                 Data<Bf16>(down_weights), Data<Bf16>(down), 3, 2, count <= 16 ? 112 : 80, 0, 3},
-                false, stream));
-    GLM_LAUNCH(
-        Project({count, prepare.query_stride, query_rank, prepare.down, prepare.down_stride,
-                 Data<Bf16>(query_weights), Data<Bf16>(queries), indexes ? 4 : 2, 1, 140, 1, 99},
-                true, stream));
-    output = {count,
-              Size(output_weights, 0),
-              Size(output_weights, 1),
-              Data<Bf16>(*values),
-              Size(output_weights, 1),
-              Data<Bf16>(output_weights),
-              Data<Bf16>(extras.Result()),
-              3,
-              1,
-              170};
+        LaunchProjection(Product(x, Size(x, 1), down_weights, down, first_ring), false, stream));
+    GLM_LAUNCH(LaunchProjection(Product(down, query_rank, query_weights, queries, second_ring),
+                                true, stream));
+    output = Product(*values, Size(*values, 1), output_weights, extras.Result(), 170);
   } else {
     const ffi::AnyBuffer down = extras.Operand(), queries = extras.Operand();
     take_products(down, queries);
@@ -173,13 +159,13 @@ ffi::Error Attention(cudaStream_t stream, Ints positions, Ints slots, Ints cache
     prepare.index_queries = Data<uint32_t>(extras.Result());
     prepare.head_weights = Data<float>(extras.Result());
     attend.selection = Data<int>(selection), attend.topk = Size(selection, 1);
-    GLM_LAUNCH(LaunchPrepare(prepare, overlap, stream));
+    GLM_LAUNCH(LaunchPrepare(prepare, projects, stream));
     ffi::Error error = RunIndexer(prepare, group, attend.topk, PagesIn(keys), extras.Result(),
-                                  Data<int>(selection), stream, tuning);
+                                  Data<int>(selection), stream);
     if (error.failure()) return error;
   } else {
     attend.selection = Data<int>(selector), attend.topk = Size(selector, 1);
-    GLM_LAUNCH(LaunchPrepare(prepare, overlap, stream));
+    GLM_LAUNCH(LaunchPrepare(prepare, projects, stream));
   }
 
   attend.queries = prepare.absorbed, attend.query_scales = prepare.query_scales;
@@ -188,12 +174,11 @@ ffi::Error Attention(cudaStream_t stream, Ints positions, Ints slots, Ints cache
   attend.selection_is_ready = !indexes;
   attend.partials = PartialsIn(*partials, *log_sums);
 
-  attend.early = tuning[4];
-  GLM_LAUNCH(LaunchSparseAttention(attend, tuning[7] >> 5 & 1, stream));
+  GLM_LAUNCH(LaunchSparseAttention(attend, true, stream));
   GLM_LAUNCH(
       LaunchValues({attend.partials, nope, prepare.value_width, prepare.kv_up, Data<Bf16>(*values)},
-                   tuning[7] >> 6 & 1, stream));
-  if (projects) GLM_LAUNCH(Project(output, true, stream));
+                   true, stream));
+  if (projects) GLM_LAUNCH(LaunchProjection(output, true, stream));
   return ffi::Error::Success();
 }
 
@@ -220,16 +205,15 @@ ffi::Error SparseAttention(cudaStream_t stream, ffi::BufferR3<ffi::BF16> queries
 }
 
 ffi::Error TopK(cudaStream_t stream, ffi::BufferR2<ffi::F32> scores, Ints positions, Ints slots,
-                IntMatrix page_table, ffi::ResultBufferR2<ffi::S32> selection, int32_t cluster) {
+                IntMatrix page_table, ffi::ResultBufferR2<ffi::S32> selection) {
   GLM_REQUIRE(
       Size(scores, 0) == Size(positions, 0) && Size(scores, 1) == Size(page_table, 1) * kPageSize,
       "glm_top_k: needs a score for each token and each position of the page table");
   const Tokens tokens = {Size(positions, 0),      positions.typed_data(),
                          slots.typed_data(),      nullptr,
                          page_table.typed_data(), Size(page_table, 1)};
-  GLM_LAUNCH(LaunchTopK(
-      {tokens, Size(*selection, 1), scores.typed_data(), selection->typed_data(), cluster}, false,
-      stream));
+  GLM_LAUNCH(LaunchTopK({tokens, Size(*selection, 1), scores.typed_data(), selection->typed_data()},
+                        false, stream));
   return ffi::Error::Success();
 }
 
@@ -260,8 +244,7 @@ GLM_CUDA_HANDLER("glm_attention", Attention,
                      .Attr<int32_t>("group")
                      .Attr<float>("eps")
                      .Attr<float>("index_eps")
-                     .Attr<ffi::Span<const double>>("turns")
-                     .Attr<ffi::Span<const int32_t>>("tuning"));
+                     .Attr<ffi::Span<const double>>("turns"));
 
 GLM_CUDA_HANDLER("glm_sparse_attention", SparseAttention,
                  ffi::Ffi::Bind()
@@ -281,7 +264,6 @@ GLM_CUDA_HANDLER("glm_top_k", TopK,
                      .Arg<Ints>()
                      .Arg<Ints>()
                      .Arg<IntMatrix>()
-                     .Ret<ffi::BufferR2<ffi::S32>>()
-                     .Attr<int32_t>("cluster"));
+                     .Ret<ffi::BufferR2<ffi::S32>>());
 
 }  // namespace glm::attention

@@ -1,6 +1,6 @@
 // Indexer scores from paged keys. A warp keeps one token's 32 query heads in registers, and the
-// warps of a block share each page through shared memory. Blocks stride over a request's real
-// pages, so the grid does not depend on the page table's width.
+// warps of a block share each page through shared memory, half a page to a warp. Blocks stride over
+// a request's real pages, so the grid does not depend on the page table's width.
 
 #include <algorithm>
 
@@ -9,14 +9,21 @@
 namespace glm::attention {
 namespace {
 
-constexpr int kStages = 3;
+constexpr int kStages = 4;
+constexpr int kMaxWarps = 16;
 constexpr int kMaxGroup = 8;
+constexpr int kWarpKeys = kPageSize / 2;
 constexpr int kSteps = kIndexWidth / 16;
 // An odd number of 16-byte chunks keeps ldmatrix free of bank conflicts.
 template <bool kFp8>
 constexpr int kRowStride = kIndexRowBytes<kFp8> | 16;
 template <bool kFp8>
-constexpr int kStageBytes = kPageSize * kRowStride<kFp8>;
+constexpr int kPageStride = kPageSize * kRowStride<kFp8>;
+
+// Followed by the stages, of one or two pages each.
+struct Barriers {
+  uint64_t landed[kStages], released[kStages];
+};
 
 template <bool kFp8>
 __device__ const char* PageAddress(const Pages& keys, int page) {
@@ -24,12 +31,16 @@ __device__ const char* PageAddress(const Pages& keys, int page) {
   return keys.data + size_t(page) * (kPageSize * kIndexRowBytes<kFp8>);
 }
 
+// Called by a half-warp. An FP8 page needs no padding, so it moves in one piece.
 template <bool kFp8>
-__device__ void CopyPage(char* stage, const char* page) {
-  constexpr int kRowChunks = kIndexRowBytes<kFp8> / 16;
-  for (int chunk = threadIdx.x; chunk < kPageSize * kRowChunks; chunk += blockDim.x) {
-    const int padding = kFp8 ? 0 : chunk / kRowChunks;
-    CopyAsync16(stage + (chunk + padding) * 16, page + chunk * 16);
+__device__ void CopyPage(char* to, const char* page, uint64_t* landed, int lane) {
+  constexpr int kRowBytes = kIndexRowBytes<kFp8>;
+  if constexpr (kFp8) {
+    if (lane == 0) CopyBulk(to, page, kPageSize * kRowBytes, landed);
+  } else {
+    for (int row = lane; row < kPageSize; row += 16) {
+      CopyBulk(to + row * kRowStride<kFp8>, page + row * kRowBytes, kRowBytes, landed);
+    }
   }
 }
 
@@ -38,23 +49,27 @@ struct Query {
   float weights[4];
 };
 
-// Lanes `2 * kKept` apart add up their first `2 * kKept` sums, and keep a half each.
+// Lanes `4 * kKept` apart add up their first `2 * kKept` sums, and keep a half each.
 template <int kKept>
-__device__ __forceinline__ void FoldAcrossLanes(float (&sums)[16], int lane) {
-  const bool upper = lane & (2 * kKept);
+__device__ __forceinline__ void FoldAcrossLanes(float (&sums)[8], int lane) {
+  const bool upper = lane & (4 * kKept);
 #pragma unroll
   for (int i = 0; i < kKept; ++i) {
     const float low = sums[i], high = sums[i + kKept];
-    sums[i] = (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, 2 * kKept);
+    sums[i] = (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, 4 * kKept);
   }
 }
 
-// The scores of keys `2 * lane` and `2 * lane + 1` of a page.
+__device__ __forceinline__ int KeyOfLane(int lane) {
+  return (lane & 24) + lane % 4 * 2 + lane / 4 % 2;
+}
+
+// Scores 32 keys, and returns the score of key `KeyOfLane(lane)`.
 template <bool kFp8>
-__device__ __forceinline__ float2 ScorePage(const Query& query, const char* page, int lane) {
-  float sums[16];
+__device__ __forceinline__ float ScoreKeys(const Query& query, const char* page, int lane) {
+  float sums[8];
 #pragma unroll
-  for (int octet = 0; octet < 8; ++octet) {
+  for (int octet = 0; octet < 4; ++octet) {
     const char* row = page + (octet * 8 + lane % 8) * kRowStride<kFp8> + lane / 8 * 16;
     float products[2][4] = {};
 #pragma unroll
@@ -85,25 +100,44 @@ __device__ __forceinline__ float2 ScorePage(const Query& query, const char* page
     }
   }
   // Eight lanes hold parts of each sum.
-  FoldAcrossLanes<8>(sums, lane);
   FoldAcrossLanes<4>(sums, lane);
   FoldAcrossLanes<2>(sums, lane);
-  if constexpr (kFp8) {
-#pragma unroll
-    for (int key = 0; key < 2; ++key) {
-      sums[key] *= Load<float>(page + (2 * lane + key) * kRowStride<kFp8> + kIndexWidth);
-    }
-  }
-  return {sums[0], sums[1]};
+  FoldAcrossLanes<1>(sums, lane);
+  if (!kFp8) return sums[0];
+  return sums[0] * Load<float>(page + KeyOfLane(lane) * kRowStride<kFp8> + kIndexWidth);
 }
 
-template <bool kFp8>
-__global__ void __launch_bounds__(kMaxGroup * 32, 2) IndexScores(const IndexScoreParams p) {
-  STAMP(0);
+__device__ __forceinline__ void LoadQuery(Query& query, const IndexScoreParams& p, int token,
+                                          int lane) {
+  const uint32_t* words = p.queries + size_t(token) * (kIndexHeads * kIndexWidth / 2) + lane * 4;
+#pragma unroll
+  for (int i = 0; i < 2 * kSteps; ++i) {
+    const uint4 loaded = Load<uint4>(words + i * 128);
+    uint32_t* fragment = query.fragments[i / kSteps][i % kSteps];
+    fragment[0] = loaded.x, fragment[1] = loaded.y, fragment[2] = loaded.z, fragment[3] = loaded.w;
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    query.weights[i] = p.head_weights[token * kIndexHeads + i * 8 + lane / 4];
+}
+
+template <bool kFp8, int kStagePages>
+__global__ void __launch_bounds__(kMaxWarps * 32, 1) IndexScores(const IndexScoreParams p) {
   LetNextKernelStart();
+  constexpr int kStageBytes = kStagePages * kPageStride<kFp8>;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const int first_token = blockIdx.y * p.group, token = first_token + warp;
-  const int split = blockIdx.x, splits = gridDim.x;
+  const int member = warp / (2 * kStagePages), half_page = warp % (2 * kStagePages);
+  const int first_token = blockIdx.y * p.group,
+            token = min(first_token + member, p.tokens.count - 1);
+  const int first_page = blockIdx.x * kStagePages, stride = gridDim.x * kStagePages;
+  Barriers& barriers = *SharedMemory<Barriers>();
+  char* ring = reinterpret_cast<char*>(&barriers + 1);
+  if (threadIdx.x < kStages) {
+    InitBarrier(barriers.landed + threadIdx.x, 1);
+    InitBarrier(barriers.released + threadIdx.x, blockDim.x / 32);
+  }
+  FenceSharedForBulk();
+  __syncthreads();
 
   // In every warp, lane i describes token i of the group.
   int slot = 0, pages = 0;
@@ -112,83 +146,84 @@ __global__ void __launch_bounds__(kMaxGroup * 32, 2) IndexScores(const IndexScor
     slot = p.tokens.slots[first_token + lane];
     pages = length > p.topk ? CeilDiv(length, kPageSize) : 0;
   }
-  const int own_pages = __shfl_sync(kAllLanes, pages, warp);
-  unsigned waiting = __ballot_sync(kAllLanes, pages > split);
+  unsigned waiting = __ballot_sync(kAllLanes, pages > first_page);
 
   // This step's keys are not cached yet, but L2 stays coherent when they land.
-  constexpr int kPrefetchedPages = 4;
-  const int early_page = split + lane * splits;
-  const int own_slot = __shfl_sync(kAllLanes, slot, warp);
-  if (warp == 0 && lane < kPrefetchedPages && early_page < own_pages) {
-    PrefetchL2Bulk(PageAddress<kFp8>(p.keys, PagesOf(p.tokens, own_slot)[early_page]),
+  const int early_page = first_page + lane / kStagePages * stride + lane % kStagePages;
+  const int early_slot = __shfl_sync(kAllLanes, slot, 0);
+  if (early_page < __shfl_sync(kAllLanes, pages, 0) && warp == 0 && lane < 4) {
+    PrefetchL2Bulk(PageAddress<kFp8>(p.keys, PagesOf(p.tokens, early_slot)[early_page]),
                    kPageSize * kIndexRowBytes<kFp8>);
   }
   WaitForPreviousKernel();
-  STAMP(1);
-
-  Query query = {};
-  if (own_pages > split) {
-    const uint32_t* words = p.queries + size_t(token) * (kIndexHeads * kIndexWidth / 2) + lane * 4;
-#pragma unroll
-    for (int i = 0; i < 2 * kSteps; ++i) {
-      const uint4 loaded = Load<uint4>(words + i * 128);
-      uint32_t (&fragment)[4] = query.fragments[i / kSteps][i % kSteps];
-      fragment[0] = loaded.x, fragment[1] = loaded.y, fragment[2] = loaded.z,
-      fragment[3] = loaded.w;
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      query.weights[i] = p.head_weights[token * kIndexHeads + i * 8 + lane / 4];
-  }
-  float* scores = p.scores + size_t(token) * p.tokens.table_pages * kPageSize + 2 * lane;
-  char* stages = SharedMemory();
+  if (!waiting) return;
+  Query query;
+  LoadQuery(query, p, token, lane);
+  float* scores = p.scores + size_t(token) * p.tokens.table_pages * kPageSize +
+                  half_page * kWarpKeys + KeyOfLane(lane);
 
   // One round for each request in the group: nearly always a single round.
-  while (waiting) {
+  for (unsigned fetched = 0, scored = 0; waiting;) {
     const int request = __shfl_sync(kAllLanes, slot, __ffs(waiting) - 1);
     const unsigned members = __ballot_sync(kAllLanes, slot == request) & waiting;
-    const int end = __reduce_max_sync(kAllLanes, members >> lane & 1 ? pages : 0);
-    const int own_end = members >> warp & 1 ? own_pages : 0;
-    const int* table = PagesOf(p.tokens, request);
+    const int wanted = members >> lane & 1 ? pages : 0;
+    const int end = __reduce_max_sync(kAllLanes, wanted);
+    const int own_end = __shfl_sync(kAllLanes, wanted, member) - half_page / 2;
     waiting &= ~members;
 
-    int fetched = split, next_page = table[split];
-    auto fetch = [&](int stage) {
-      if (fetched < end) {
-        CopyPage<kFp8>(stages + stage * kStageBytes<kFp8>, PageAddress<kFp8>(p.keys, next_page));
+    // The first warp fetches, a page with each half of its lanes.
+    const int* table = PagesOf(p.tokens, request);
+    int next = first_page, next_entry = table[min(next + lane / 16, end - 1)];
+    auto fetch = [&] {
+      if (warp != 0 || next >= end) return;
+      const unsigned stage = fetched % kStages, count = min(kStagePages, end - next);
+      WaitForPhase(barriers.released + stage, (fetched++ / kStages & 1) ^ 1);
+      if (lane == 0)
+        ArriveExpecting(barriers.landed + stage, count * kPageSize * kIndexRowBytes<kFp8>);
+      if (lane / 16 < count) {
+        CopyPage<kFp8>(ring + stage * kStageBytes + lane / 16 * kPageStride<kFp8>,
+                       PageAddress<kFp8>(p.keys, next_entry), barriers.landed + stage, lane % 16);
       }
-      CommitCopies();
-      fetched += splits;
-      if (fetched < end) next_page = table[fetched];
+      __syncwarp();
+      next += stride;
+      next_entry = table[min(next + lane / 16, end - 1)];
     };
-    for (int stage = 0; stage < kStages - 1; ++stage) fetch(stage);
-    for (int page = split, stage = 0; page < end; page += splits, stage = (stage + 1) % kStages) {
-      WaitForCopies<kStages - 2>();
-      __syncthreads();
-      if (page == split) STAMP(2);
-      fetch((stage + kStages - 1) % kStages);
+#pragma unroll 1
+    for (int i = 0; i < kStages - 1; ++i) fetch();
+    for (int page = first_page; page < end; page += stride, ++scored) {
+      const unsigned stage = scored % kStages;
+      WaitForPhase(barriers.landed + stage, scored / kStages & 1);
       if (page < own_end) {
-        Store(scores + page * kPageSize,
-              ScorePage<kFp8>(query, stages + stage * kStageBytes<kFp8>, lane));
+        const char* keys = ring + stage * kStageBytes + half_page * kWarpKeys * kRowStride<kFp8>;
+        scores[page * kPageSize] = ScoreKeys<kFp8>(query, keys, lane);
       }
+      __syncwarp();
+      if (lane == 0) Arrive(barriers.released + stage);
+      fetch();
     }
-    __syncthreads();
   }
-  STAMP(3);
+}
+
+template <bool kFp8, int kStagePages>
+cudaError_t LaunchFor(const IndexScoreParams& p, bool overlap, cudaStream_t stream) {
+  const int groups = CeilDiv(p.tokens.count, p.group), warps = p.group * 2 * kStagePages;
+  // Enough splits to fill the device, and to spread one long request among short ones.
+  constexpr int kMinSplits = 8;
+  const int blocks = SmCount() * std::min(kMaxWarps / warps, kFp8 ? 2 : 1);
+  const int splits =
+      std::min(std::max(blocks / groups, kMinSplits), CeilDiv(p.tokens.table_pages, kStagePages));
+  const size_t shared = sizeof(Barriers) + kStages * kStagePages * kPageStride<kFp8>;
+  return LaunchLink(IndexScores<kFp8, kStagePages>,
+                    {dim3(splits, groups), dim3(warps * 32), shared, overlap}, stream, p);
 }
 
 }  // namespace
 
 cudaError_t LaunchIndexScores(const IndexScoreParams& p, bool overlap, cudaStream_t stream) {
   if (p.group < 1 || p.group > kMaxGroup) return cudaErrorInvalidValue;
-  const int groups = CeilDiv(p.tokens.count, p.group);
-  // Enough splits to fill the device, and to spread one long request among short ones.
-  constexpr int kWarpsPerSm = 16, kMinSplits = 16;
-  const int blocks = SmCount() * std::min((p.splits ? p.splits : kWarpsPerSm) / p.group, 8);
-  const int splits = std::min(std::max(blocks / groups, kMinSplits), p.tokens.table_pages);
-  const size_t shared = kStages * (p.keys.fp8 ? kStageBytes<true> : kStageBytes<false>);
-  return LaunchLink(p.keys.fp8 ? IndexScores<true> : IndexScores<false>,
-                    {dim3(splits, groups), dim3(p.group * 32), shared, overlap}, stream, p);
+  if (p.group <= kMaxGroup / 2)
+    return (p.keys.fp8 ? LaunchFor<true, 2> : LaunchFor<false, 2>)(p, overlap, stream);
+  return (p.keys.fp8 ? LaunchFor<true, 1> : LaunchFor<false, 1>)(p, overlap, stream);
 }
 
 }  // namespace glm::attention

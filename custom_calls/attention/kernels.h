@@ -44,24 +44,16 @@ struct Tokens {
   int table_pages;
 };
 
-// Weights of a later kernel, to fetch into L2 while this one leaves the memory bus idle.
-struct Prefetch {
-  const char* data = nullptr;
-  int rows = 0;
-  int stride = 0;
-  int bytes = 0;
-};
-
 // out[tokens, rows] = x[tokens, depth] times the transpose of weights[rows, depth].
+// It lets the next kernel start only once the one before has ended.
 inline constexpr int kMaxProjectedTokens = 32;
 struct ProjectionParams {
-  int tokens, rows, depth;  // `rows` is a multiple of 4 and `depth` of 8.
+  int tokens, rows, depth;  // `rows` is even and `depth` a multiple of 8.
   const Bf16* x;
   int x_stride;
   const Bf16* weights;
   Bf16* out;
-  int row_tiles, splits, stages, id, trigger, pace;
-  Prefetch prefetch;
+  int ring_kib;  // Shared memory for copies in flight. Less lets a neighbour in the chain start.
 };
 cudaError_t LaunchProjection(const ProjectionParams& params, bool overlap, cudaStream_t stream);
 
@@ -85,7 +77,6 @@ struct PrepareParams {
   char* index_keys;
   uint32_t* index_queries;  // [T, kIndexHeads * kIndexWidth / 2], as IndexQueryWord orders them
   float* head_weights;      // [T, kIndexHeads]
-  Prefetch prefetch;
 };
 cudaError_t LaunchPrepare(const PrepareParams& params, bool overlap, cudaStream_t stream);
 
@@ -98,7 +89,6 @@ struct IndexScoreParams {
   const uint32_t* queries;
   const float* head_weights;
   float* scores;  // [T, table_pages * kPageSize]
-  int splits;
 };
 cudaError_t LaunchIndexScores(const IndexScoreParams& params, bool overlap, cudaStream_t stream);
 
@@ -108,7 +98,6 @@ struct TopKParams {
   int topk;
   const float* scores;
   int* selection;  // [T, topk]
-  int cluster;
 };
 cudaError_t LaunchTopK(const TopKParams& params, bool overlap, cudaStream_t stream);
 
@@ -127,8 +116,6 @@ struct SparseAttentionParams {
   int topk;
   bool selection_is_ready;  // No kernel of this chain writes it.
   Partials partials;
-  Prefetch prefetch;
-  int early;
 };
 cudaError_t LaunchSparseAttention(const SparseAttentionParams& params, bool overlap,
                                   cudaStream_t stream);
@@ -142,7 +129,6 @@ struct ValueParams {
   int nope, value_width;
   const Bf16* kv_up;
   Bf16* values;  // [T, heads * value_width]
-  int late;
 };
 cudaError_t LaunchValues(const ValueParams& params, bool overlap, cudaStream_t stream);
 

@@ -183,7 +183,7 @@ __device__ void RotateIndexQueries(const PrepareParams& p, const Bf16* head_weig
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       to[IndexQueryWord<kFp8>(first_head + i, j * 32 + lane)] =
-          Operands<kFp8>::Pack(heads[i][j].x * inverse, heads[i][j].y * inverse);
+          PackOperands<kFp8>(heads[i][j].x * inverse, heads[i][j].y * inverse);
     }
   }
   if (lane < 4) p.head_weights[token * kIndexHeads + first_head + lane] = weight;
@@ -235,7 +235,6 @@ __device__ void AbsorbKeyWeights(const PrepareParams& p, int block, int token_gr
   Bf16* to = p.absorbed + head * kKeyWidth + column + warp % 2 * 32 + lane % 4 * 2;
   int first = block / (kSlices * p.heads) * kTokenTile + warp / 2 * 8;
   WaitForPreviousKernel();
-  STAMP(1);
 #pragma unroll 1
   for (; first < p.tokens.count; first += token_groups * kTokenTile) {
     const size_t token = min(first + lane / 4, p.tokens.count - 1);
@@ -256,7 +255,6 @@ __device__ void AbsorbKeyWeights(const PrepareParams& p, int block, int token_gr
         MmaBf16(sums[i % 2], a, i / 2 ? x[part].z : x[part].x, i / 2 ? x[part].w : x[part].y);
       }
     }
-    STAMP(2);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t pair =
@@ -269,14 +267,11 @@ __device__ void AbsorbKeyWeights(const PrepareParams& p, int block, int token_gr
 template <bool kFp8>
 __global__ void __launch_bounds__(kThreads, 4)
     PrepareAttention(const __grid_constant__ PrepareParams p, int token_blocks, int token_groups) {
-  STAMP(0);
   LetNextKernelStart();
   if (blockIdx.x < token_blocks) {
     PrepareToken<kFp8>(p, blockIdx.x % p.tokens.count, blockIdx.x >= p.tokens.count);
-    STAMP(4);
   } else {
     AbsorbKeyWeights(p, blockIdx.x - token_blocks, token_groups);
-    STAMP(3);
   }
 }
 

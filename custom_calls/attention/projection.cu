@@ -13,19 +13,41 @@ constexpr int kThreads = kWarps * 32;
 // Columns of a stage. Each warp multiplies 32 of them.
 constexpr int kStep = kWarps * 32;
 constexpr int kRowBytes = kStep * sizeof(Bf16);
+constexpr int kMaxStages = 8;
+constexpr int kBarrierBytes = 128;
+// The next kernel starts this many steps before the end, so that its copies keep memory busy.
+constexpr int kHandOverSteps = 4;
 
 // Odd rows swap 64-byte halves, so that a fragment load meets no bank twice.
 __device__ __forceinline__ int PieceOffset(int row, int piece) {
   return row * kRowBytes + (piece ^ (row & 1) << 2) * 16;
 }
 
+// WaitForCopies for a count known only at run time.
+template <int kMost>
+__device__ __forceinline__ void WaitForCopiesBut(int pending) {
+  if (kMost == 0 || pending >= kMost) return WaitForCopies<kMost>();
+  if constexpr (kMost > 0) WaitForCopiesBut<kMost - 1>(pending);
+}
+
+// Two blocks of a cluster may split the depth. The second then sends its sums to the first.
 template <int kRowTiles, int kTokenTiles>
-__global__ void __launch_bounds__(kThreads, 2) Project(const ProjectionParams p, bool overlap) {
+__global__ void __launch_bounds__(kThreads, 2)
+    Project(const ProjectionParams p, int stages, bool overlap) {
   constexpr int kRows = 16 * kRowTiles, kTokens = 8 * kTokenTiles;
   constexpr int kStageBytes = (kRows + kTokens) * kRowBytes, kSumStride = kRows + 4;
-  STAMPK(p.id, 0);
-  if (p.trigger == 0) LetNextKernelStart();
-  char* const shared = SharedMemory();
+
+  uint64_t* const received = SharedMemory<uint64_t>();
+  float2* const inbox = reinterpret_cast<float2*>(SharedMemory() + kBarrierBytes);
+  char* const shared =
+      SharedMemory() + kBarrierBytes + (gridDim.x - 1) * kTokens * kRows * sizeof(float);
+  if (gridDim.x > 1) {
+    if (threadIdx.x == 0 && blockIdx.x == 0) {
+      InitBarrier(received, 1);
+      ArriveExpecting(received, p.tokens * kRows * sizeof(float));
+    }
+    AnnounceStart();
+  }
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, first_row = blockIdx.y * kRows;
   const int steps = CeilDiv(CeilDiv(p.depth, kStep), gridDim.x);
   const int first_column = blockIdx.x * steps * kStep + lane * 8;
@@ -52,18 +74,15 @@ __global__ void __launch_bounds__(kThreads, 2) Project(const ProjectionParams p,
   };
 
   if (overlap) {
-    for (int step = 0; step < p.stages; ++step) {
+    // Two stages at a time: a burst would delay the loads that earlier kernels are waiting for.
+    for (int step = 0; step < stages; ++step) {
+      WaitForCopies<1>();
       copy_weights(step, step);
-      if (p.pace && step + 1 < p.stages) {
-        CommitCopies();
-        WaitForCopiesBut<1>(p.pace - 1);
-      }
+      CommitCopies();
     }
-    StartPrefetch(p.prefetch);
     WaitForPreviousKernel();
   }
-  STAMPK(p.id, 1);
-  for (int step = 0; step < p.stages; ++step) {
+  for (int step = 0; step < stages; ++step) {
     if (!overlap) copy_weights(step, step);
     copy_tokens(step, step);
     CommitCopies();
@@ -71,12 +90,12 @@ __global__ void __launch_bounds__(kThreads, 2) Project(const ProjectionParams p,
 
   float sums[kRowTiles][kTokenTiles][4] = {};
   for (int step = 0, stage = 0; step < steps; ++step) {
-    WaitForCopiesBut<7>(p.stages - 1);
+    WaitForCopiesBut<kMaxStages - 1>(stages - 1);
     __syncthreads();
-    if (step == 0) STAMPK(p.id, 2);
-    if (p.trigger && step == max(steps - p.trigger, 0)) LetNextKernelStart();
+    if (step == (overlap ? 0 : max(steps - kHandOverSteps, 0))) LetNextKernelStart();
 
     const char* pieces = shared + stage * kStageBytes + PieceOffset(lane / 4, warp * 4 + lane % 4);
+
     uint4 x[kTokenTiles];
 #pragma unroll
     for (int j = 0; j < kTokenTiles; ++j) x[j] = Load<uint4>(pieces + (kRows + 8 * j) * kRowBytes);
@@ -87,18 +106,18 @@ __global__ void __launch_bounds__(kThreads, 2) Project(const ProjectionParams p,
 #pragma unroll
       for (int j = 0; j < kTokenTiles; ++j) MmaEightColumns(sums[i][j], upper, lower, x[j]);
     }
-    if (step + p.stages < steps) {
+    if (step + stages < steps) {
       __syncthreads();
-      copy_weights(step + p.stages, stage);
-      copy_tokens(step + p.stages, stage);
+      copy_weights(step + stages, stage);
+      copy_tokens(step + stages, stage);
     }
     CommitCopies();
-    stage = stage + 1 == p.stages ? 0 : stage + 1;
+    if (++stage == stages) stage = 0;
   }
   __syncthreads();
-  STAMPK(p.id, 3);
 
-  float* const parts = SharedMemory<float>();
+  if (gridDim.x > 1) WaitForClusterStart();
+  float* const parts = reinterpret_cast<float*>(shared);
 #pragma unroll
   for (int i = 0; i < kRowTiles * kTokenTiles * 4; ++i) {
     const int row_tile = i / 4 / kTokenTiles, token_tile = i / 4 % kTokenTiles;
@@ -107,67 +126,66 @@ __global__ void __launch_bounds__(kThreads, 2) Project(const ProjectionParams p,
     parts[(warp * kTokens + token) * kSumStride + row] = sums[row_tile][token_tile][i % 4];
   }
   __syncthreads();
-  auto for_each_quad = [&](int first, int stride, auto visit) {
-    for (int i = first; i < p.tokens * kRows / 4; i += stride) {
-      const int token = i / (kRows / 4), row = i % (kRows / 4) * 4;
-      visit(token, row, parts + token * kSumStride + row);
-    }
-  };
-  auto store = [&](int token, int row, float4 sum) {
-    if (first_row + row >= p.rows) return;
-    Store(p.out + token * p.rows + first_row + row,
-          uint2{PackBf16(sum.x, sum.y), PackBf16(sum.z, sum.w)});
-  };
-  for_each_quad(threadIdx.x, kThreads, [&](int token, int row, float* part) {
-    float4 sum = {};
+  for (int i = threadIdx.x; i < p.tokens * kRows / 2; i += kThreads) {
+    const int token = i / (kRows / 2), row = i % (kRows / 2) * 2;
+    float2 sum = {};
 #pragma unroll
     for (int other = 0; other < kWarps; ++other) {
-      const float4 term = Load<float4>(part + other * kTokens * kSumStride);
-      sum.x += term.x, sum.y += term.y, sum.z += term.z, sum.w += term.w;
+      const float2 term = Load<float2>(parts + (other * kTokens + token) * kSumStride + row);
+      sum.x += term.x, sum.y += term.y;
     }
-    gridDim.x == 1 ? store(token, row, sum) : Store(part, sum);
-  });
-  if (gridDim.x > 1) {
-    ClusterArrive();
-    ClusterWait();
-    for_each_quad(
-        threadIdx.x / 32 * 64 + blockIdx.x * 32 + lane, 2 * kThreads,
-        [&](int token, int row, float* part) { store(token, row, SumOverCluster<2>(part)); });
-    // A block's shared memory must outlive the other's reads.
-    ClusterArrive();
-    ClusterWait();
+    if (blockIdx.x == 1) {
+      SendPair(inbox + i, sum, received, 0);
+      continue;
+    }
+    if (gridDim.x > 1) {
+      WaitForPhase(received, 0);
+      sum.x += inbox[i].x, sum.y += inbox[i].y;
+    }
+    if (first_row + row < p.rows)
+      Store(p.out + token * p.rows + first_row + row, PackBf16(sum.x, sum.y));
   }
-  STAMPK(p.id, 4);
 }
 
 template <int kRowTiles, int kTokenTiles>
-cudaError_t LaunchFor(ProjectionParams p, bool overlap, cudaStream_t stream) {
+cudaError_t LaunchFor(const ProjectionParams& p, unsigned splits, bool overlap,
+                      cudaStream_t stream) {
   constexpr int kRows = 16 * kRowTiles, kTokens = 8 * kTokenTiles;
   constexpr int kStageBytes = (kRows + kTokens) * kRowBytes;
-  p.stages = std::clamp(p.stages * 1024 / kStageBytes, 1,
-                        std::min(CeilDiv(CeilDiv(p.depth, kStep), p.splits), 8));
-  const size_t shared = std::max(p.stages * kStageBytes, kWarps * kTokens * (kRows + 4) * 4);
-  const dim3 grid(p.splits, CeilDiv(p.rows, kRows));
+  constexpr int kPartBytes = kWarps * kTokens * (kRows + 4) * sizeof(float);
+  const int steps = CeilDiv(CeilDiv(p.depth, kStep), splits);
+  const int stages = std::clamp(p.ring_kib * 1024 / kStageBytes, 1, std::min(steps, kMaxStages));
+  const size_t inbox_bytes = (splits - 1) * kTokens * kRows * sizeof(float);
+  const size_t shared = kBarrierBytes + inbox_bytes + std::max(stages * kStageBytes, kPartBytes);
+  const dim3 grid(splits, CeilDiv(p.rows, kRows));
   return LaunchLink(Project<kRowTiles, kTokenTiles>,
-                    {grid, dim3(kThreads), shared, overlap, unsigned(p.splits)}, stream, p,
-                    overlap);
+                    {grid, dim3(kThreads), shared, overlap, splits}, stream, p, stages, overlap);
 }
 
 template <int kRowTiles>
-cudaError_t LaunchForRows(const ProjectionParams& p, bool overlap, cudaStream_t stream) {
-  if (p.tokens <= 8) return LaunchFor<kRowTiles, 1>(p, overlap, stream);
-  if (p.tokens <= 16) return LaunchFor<kRowTiles, 2>(p, overlap, stream);
-  return LaunchFor<kRowTiles, 4>(p, overlap, stream);
+cudaError_t LaunchForRows(const ProjectionParams& p, unsigned splits, bool overlap,
+                          cudaStream_t stream) {
+  if (p.tokens <= 8) return LaunchFor<kRowTiles, 1>(p, splits, overlap, stream);
+  if (p.tokens <= 16) return LaunchFor<kRowTiles, 2>(p, splits, overlap, stream);
+  return LaunchFor<kRowTiles, 4>(p, splits, overlap, stream);
 }
 
 }  // namespace
 
 cudaError_t LaunchProjection(const ProjectionParams& p, bool overlap, cudaStream_t stream) {
   if (p.tokens > kMaxProjectedTokens) return cudaErrorInvalidValue;
-  if (p.row_tiles == 1) return LaunchForRows<1>(p, overlap, stream);
-  if (p.row_tiles == 2) return LaunchForRows<2>(p, overlap, stream);
-  if (p.row_tiles == 3) return LaunchForRows<3>(p, overlap, stream);
-  return LaunchForRows<4>(p, overlap, stream);
+  // As many blocks as there can be with a multiprocessor each.
+  const int limit = SmCount();
+  int row_tiles = 4, splits = 1, most = 0;
+  for (int parts = 1; parts <= (p.depth > kStep ? 2 : 1); ++parts) {
+    for (int tiles = 2; tiles <= 4; ++tiles) {
+      const int blocks = parts * CeilDiv(p.rows, 16 * tiles);
+      if (blocks > most && blocks <= limit) row_tiles = tiles, splits = parts, most = blocks;
+    }
+  }
+  if (row_tiles == 2) return LaunchForRows<2>(p, splits, overlap, stream);
+  if (row_tiles == 3) return LaunchForRows<3>(p, splits, overlap, stream);
+  return LaunchForRows<4>(p, splits, overlap, stream);
 }
 
 }  // namespace glm::attention

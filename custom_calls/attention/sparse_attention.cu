@@ -3,7 +3,7 @@
 // The heads are the 16 rows of an mma, so none is padding on a rank of four. A tile of 64 keys goes
 // through three phases, each spread over all 16 warps, because in decode the time is that of the
 // longest warp: a warp scores 16 keys on a quarter of the columns, then takes the softmax of one
-// head, then sums 32 columns of the values.
+// head, then sums 32 columns of the values. Four more warps fetch the tiles after the first.
 
 #include <algorithm>
 
@@ -15,8 +15,9 @@ namespace {
 constexpr int kHeadTile = 16;
 constexpr int kWarps = kHeadTile;
 constexpr int kThreads = kWarps * 32;
+constexpr int kFetchWarps = 4;
 constexpr int kTileKeys = 64;
-constexpr int kMaxStages = 4;
+constexpr int kMaxStages = 3;
 constexpr int kQuarters = 4;
 // A quarter is eight steps of 16 latent columns and one of rotary columns.
 constexpr int kQuarterSteps = kKeyWidth / kQuarters / 16;
@@ -39,9 +40,10 @@ struct Exchange {
   float key_scales[kTileKeys];
   float decays[kHeadTile], factors[kHeadTile];
   int warp_tiles[kWarps];
+  uint64_t landed[kMaxStages], released[kMaxStages];
 };
 
-// A warp gathers four rows of each tile. This copies their numbers, -1 for any outside the cache,
+// A warp copies the numbers of four rows of each tile, -1 for any outside the cache,
 // and notes how many tiles the warp has rows in.
 __device__ __forceinline__ void LoadRun(const SparseAttentionParams& p, Exchange& exchange,
                                         int* rows, int run_tiles) {
@@ -62,10 +64,12 @@ __device__ __forceinline__ void LoadRun(const SparseAttentionParams& p, Exchange
   __syncwarp();
 }
 
+// A warp copies four rows of the first tile, which arrives sooner so than by bulk copies.
 template <bool kFp8>
-__device__ __forceinline__ void GatherTile(char* tile, const char* cache, const int* rows) {
+__device__ __forceinline__ void GatherRows(char* tile, const char* cache, const int* rows,
+                                           int first) {
   constexpr int kRowBytes = kLatentRowBytes<kFp8>;
-  const int first = threadIdx.x / 32 * 4, offset = threadIdx.x % 32 * 16;
+  const int offset = threadIdx.x % 32 * 16;
   const int4 four = Load<int4>(rows + first);
   const int row[4] = {four.x, four.y, four.z, four.w};
 #pragma unroll
@@ -78,6 +82,35 @@ __device__ __forceinline__ void GatherTile(char* tile, const char* cache, const 
       if (at + 512 <= kRowBytes || at + offset < kRowBytes)
         CopyAsync16(to + at, from + at, row[i] >= 0);
     }
+  }
+}
+
+// Stands in for an unselected row.
+__device__ uint4 zero_row[kLatentRowBytes<false> / sizeof(uint4)];
+
+// Issuing a copy stalls while memory is busy, which the warps that compute cannot afford.
+template <bool kFp8>
+__device__ __forceinline__ void FetchLaterTiles(Exchange& exchange, char* ring, const char* cache,
+                                                const int* rows, int tiles, int stages) {
+  constexpr int kRowBytes = kLatentRowBytes<kFp8>, kWarpRows = kTileKeys / kFetchWarps;
+  const int lane = threadIdx.x % 32, first = (threadIdx.x / 32 - kWarps) * kWarpRows;
+  // The first tile does not come this way, so its phase ends at once.
+  if (lane == 0) Arrive(exchange.landed);
+
+#pragma unroll 1
+  for (int i = 1, stage = 1, lap = 0; i < tiles; ++i) {
+    char* tile = ring + stage * kTileBytes<kFp8>;
+    WaitForPhase(exchange.released + stage, lap ^ 1);
+
+    if (lane == 0) ArriveExpecting(exchange.landed + stage, kWarpRows * kRowBytes);
+    if (lane < kWarpRows) {
+      const int row = rows[i * kTileKeys + first + lane];
+      const void* from =
+          row < 0 ? static_cast<const void*>(zero_row) : cache + size_t(row) * kRowBytes;
+      CopyBulk(tile + (first + lane) * kKeyStride<kFp8>, from, kRowBytes, exchange.landed + stage);
+    }
+    __syncwarp();
+    if (++stage == stages) stage = 0, lap ^= 1;
   }
 }
 
@@ -95,7 +128,7 @@ struct HeadQuery {
   __device__ __forceinline__ void Stage(char* row, float scale, int lane) const {
     auto half = [&](uint32_t word) {
       const float2 pair = UnpackBf16(word);
-      return Operands<true>::Pack(pair.x * scale, pair.y * scale);
+      return PackOperands<true>(pair.x * scale, pair.y * scale);
     };
     const uint4 a = latent[0], b = latent[1];
     Store(row + lane * 32, kFp8 ? uint4{half(a.x), half(a.z), half(b.x), half(b.z)} : a);
@@ -173,7 +206,7 @@ struct Softmax {
     const float2 weight = {exp2f(logit.x - peak), exp2f(logit.y - peak)};
     const float decay = exp2f(old_peak - peak);
     total = total * decay + weight.x + weight.y;
-    exchange.weights[head][lane] = Operands<kFp8>::Pack(weight.x * scales.x, weight.y * scales.y);
+    exchange.weights[head][lane] = PackOperands<kFp8>(weight.x * scales.x, weight.y * scales.y);
     if (lane == 0) exchange.decays[head] = decay;
   }
 };
@@ -226,11 +259,9 @@ __device__ __forceinline__ void StoreHead(Bf16* to, const float (&output)[4][4],
   }
 }
 
-// The looser thread bound caps the registers, which leaves room for the next kernel's block.
 template <bool kFp8>
-__global__ void __launch_bounds__(768, 1)
+__global__ void __launch_bounds__(kThreads + kFetchWarps * 32, 1)
     SparseAttention(const SparseAttentionParams p, int run_tiles, int stages) {
-  STAMP(0);
   LetNextKernelStart();
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int first_head = blockIdx.y * kHeadTile, token = blockIdx.z, heads = p.partials.heads;
@@ -238,58 +269,54 @@ __global__ void __launch_bounds__(768, 1)
   int* rows = reinterpret_cast<int*>(&exchange + 1);
   char* ring = reinterpret_cast<char*>(rows + run_tiles * kTileKeys);
 
-  if (p.selection_is_ready) {
-    LoadRun(p, exchange, rows, run_tiles);
-    // This step's rows are not cached yet, but L2 stays coherent when they land.
-    if (lane / 4 < min(p.early, run_tiles)) {
-      constexpr int kRowBytes = kLatentRowBytes<kFp8>;
-      const int row = rows[lane / 4 * kTileKeys + warp * 4 + lane % 4];
-      if (row >= 0) PrefetchL2Bulk(p.latents.data + size_t(row) * kRowBytes, kRowBytes);
+  auto count_tiles = [&] {
+    __syncthreads();
+    return __reduce_max_sync(kAllLanes, exchange.warp_tiles[lane % kWarps]);
+  };
+  if (warp >= kWarps) {
+    if (warp == kWarps && lane < stages) {
+      InitBarrier(exchange.landed + lane, kFetchWarps);
+      InitBarrier(exchange.released + lane, 1);
     }
+    FenceSharedForBulk();
+    WaitForPreviousKernel();
+    return FetchLaterTiles<kFp8>(exchange, ring, p.latents.data, rows, count_tiles(), stages);
   }
+
+  if (p.selection_is_ready) LoadRun(p, exchange, rows, run_tiles);
   const Bf16* own_query =
       p.queries + (token * heads + min(first_head + warp, heads - 1)) * size_t(kKeyWidth);
   WaitForPreviousKernel();
-  STAMP(1);
-
   const HeadQuery loaded(own_query, lane);
   const float query_scale = p.query_scales ? p.query_scales[token] : 1.f;
   if (!p.selection_is_ready) LoadRun(p, exchange, rows, run_tiles);
-#pragma unroll 1
-  for (int stage = 0; stage < stages; ++stage) {
-    GatherTile<kFp8>(ring + stage * kTileBytes<kFp8>, p.latents.data, rows + stage * kTileKeys);
-    CommitCopies();
-  }
-  STAMP(2);
+  GatherRows<kFp8>(ring, p.latents.data, rows, warp * 4);
+  CommitCopies();
+  const int tiles = count_tiles();
+
+  auto sync = [] { SyncSome(1, kThreads); };
   const float scale = p.scale * kLog2E * query_scale;
   loaded.Stage<kFp8>(exchange.queries[warp], scale, lane);
-  __syncthreads();
-  const int tiles = __reduce_max_sync(kAllLanes, exchange.warp_tiles[lane % kWarps]);
+  sync();
   uint32_t query[kQuarterSteps][4];
 #pragma unroll
   for (int i = 0; i < kQuarterSteps; ++i) {
     const int step = i < 8 ? warp / 4 * 8 + i : kLatent / 16 + warp / 4;
     LoadMatrices(query[i], exchange.queries[lane % 16] + lane / 16 * 16 + step * 32);
   }
-  STAMP(3);
+  WaitForCopies<0>();
+  sync();
 
   auto run_of = [&](int head) { return (token * heads + head) * gridDim.x + blockIdx.x; };
   float output[4][4] = {};
   Softmax softmax;
-  char *tile = ring, *last_tile = ring;
 #pragma unroll 1
-  for (int i = 0; i < tiles; ++i) {
-    WaitForCopiesBut<kMaxStages - 1>(stages - (i ? 2 : 1));
-    __syncthreads();
-    if (i == 0) STAMP(4);
-    if (i > 0) {
-      const int next = i - 1 + stages;
-      if (next < tiles) GatherTile<kFp8>(last_tile, p.latents.data, rows + next * kTileKeys);
-      CommitCopies();
-    }
-    if (i == max(tiles - 2, 0)) StartPrefetch(p.prefetch);
+  for (int i = 0, stage = 0, lap = 0; i < tiles; ++i) {
+    const char* tile = ring + stage * kTileBytes<kFp8>;
+    if (i > 0) WaitForPhase(exchange.landed + stage, lap);
     ScoreKeys<kFp8>(exchange, query, tile, scale, warp, lane);
-    __syncthreads();
+    sync();
+    if (i > 0 && threadIdx.x == 0) Arrive(exchange.released + (stage ? stage : stages) - 1);
     softmax.Add<kFp8>(exchange, rows + i * kTileKeys, warp, lane);
     if (i == tiles - 1) {
       const float total = WarpSum(softmax.total);
@@ -299,13 +326,10 @@ __global__ void __launch_bounds__(768, 1)
             total == 0 ? kLogZero : softmax.peak + __log2f(total);
       }
     }
-    __syncthreads();
-    if (i == 0) STAMP(5);
+    sync();
     AddValues<kFp8>(output, exchange, tile, warp, lane);
-    last_tile = tile;
-    tile = tile == ring + (stages - 1) * kTileBytes<kFp8> ? ring : tile + kTileBytes<kFp8>;
+    if (++stage == stages) stage = 0, lap ^= 1;
   }
-  STAMP(6);
 
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -314,19 +338,18 @@ __global__ void __launch_bounds__(768, 1)
     Bf16* to = p.partials.outputs + size_t(run_of(first_head + head)) * kLatent;
     StoreHead<kFp8>(to + warp * kWarpColumns, output, half, exchange.factors[head], lane);
   }
-  WaitForCopies<0>();
-  STAMP(7);
 }
 
 template <bool kFp8>
 cudaError_t LaunchFor(const SparseAttentionParams& p, bool overlap, cudaStream_t stream) {
   const int run_tiles = CeilDiv(CeilDiv(p.topk, kTileKeys), p.partials.splits);
-  const int stages = std::min(run_tiles, kFp8 ? Knob("LAB_as", kMaxStages) : kMaxStages / 2);
+  const int stages = std::min(run_tiles, kFp8 ? kMaxStages : 2);
   const size_t shared =
       sizeof(Exchange) + run_tiles * kTileKeys * sizeof(int) + stages * kTileBytes<kFp8>;
+  const dim3 block(kThreads + (run_tiles > 1 ? kFetchWarps * 32 : 0));
   const dim3 grid(p.partials.splits, CeilDiv(p.partials.heads, kHeadTile), p.partials.tokens);
-  return LaunchLink(SparseAttention<kFp8>, {grid, dim3(kThreads), shared, overlap}, stream, p,
-                    run_tiles, stages);
+  return LaunchLink(SparseAttention<kFp8>, {grid, block, shared, overlap}, stream, p, run_tiles,
+                    stages);
 }
 
 }  // namespace

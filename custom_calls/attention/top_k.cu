@@ -21,18 +21,18 @@ constexpr int kPasses = 3;
 constexpr int kStep = 128;
 constexpr int kHeldSteps = 8;
 
-// The bin of the k-th key, with the keys above it and inside it.
+// The counter that holds the k-th key, with the keys above it and inside it.
 struct Cut {
-  unsigned bin;
-  uint2 in_row, in_earlier_blocks;
+  unsigned at, above, inside;
 };
 
 // Each pass has its own histogram, because other blocks may still be reading the last.
-struct Shared {
+struct alignas(16) Shared {
   unsigned bins[kPasses][kBins];
   unsigned bands[kPasses][kBins / kBandBins];
-  Cut cut;
   uint2 warp_counts[kWarps];
+  uint2 block_counts[kMaxCluster];
+  Cut cut;
 };
 
 // Unsigned keys in the order of the scores. NaN ranks lowest, the zeros tie, and no key is 0.
@@ -97,46 +97,17 @@ struct Run {
   }
 };
 
-// A warp's search among the cluster's `32 * kEach` counters, from the top, for the one that holds
-// the `wanted`-th key.
-template <int kEach>
-__device__ __forceinline__ Cut FindCut(const unsigned* counters, unsigned wanted) {
-  const int lane = threadIdx.x % 32, first = (31 - lane) * kEach;
-  unsigned loaded[kMaxCluster][kEach] = {};
-#pragma unroll
-  for (int block = 0; block < kMaxCluster; ++block) {
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      if (block < gridDim.x) loaded[block][i] = InClusterBlock(counters, block)[first + i];
-    }
-  }
-  unsigned all[kEach] = {}, earlier[kEach] = {}, own = 0;
-#pragma unroll
-  for (int block = 0; block < kMaxCluster; ++block) {
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      all[i] += loaded[block][i], own += loaded[block][i];
-      if (block < blockIdx.x) earlier[i] += loaded[block][i];
-    }
-  }
-  unsigned before = WarpPrefixSum(own, lane) - own;
-  Cut cut = {};
-#pragma unroll
-  for (int i = kEach - 1; i >= 0; --i) {
-    if (before + all[i] < wanted) {
-      cut.in_row.x += all[i], cut.in_earlier_blocks.x += earlier[i];
-    } else if (before < wanted) {
-      cut.bin = first + i, cut.in_row.y = all[i], cut.in_earlier_blocks.y = earlier[i];
-    }
-    before += all[i];
-  }
-  auto total = [](unsigned value) { return __reduce_add_sync(kAllLanes, value); };
-  return {total(cut.bin),
-          {total(cut.in_row.x), total(cut.in_row.y)},
-          {total(cut.in_earlier_blocks.x), total(cut.in_earlier_blocks.y)}};
+__device__ __forceinline__ int ShiftOf(int pass) { return max(21 - 11 * pass, 0); }
+
+// The first lane through which the counts add up to `wanted`.
+__device__ __forceinline__ Cut CutLanes(unsigned count, unsigned wanted, int lane) {
+  const unsigned through = WarpPrefixSum(count, lane);
+  const unsigned at = __popc(__ballot_sync(kAllLanes, through < wanted));
+  return {at, __shfl_sync(kAllLanes, through - count, at), __shfl_sync(kAllLanes, count, at)};
 }
 
-// Searches bands of bins first, so that a block reads little of the others' histograms.
+// Searches the cluster's bins from the top. Bands come first, so that little of them is read.
+template <int kCluster>
 __device__ __forceinline__ Cut CutHistograms(Shared& shared, int pass, unsigned wanted) {
   __syncthreads();
   const uint4 four = Load<uint4>(shared.bins[pass] + 4 * threadIdx.x);
@@ -144,25 +115,54 @@ __device__ __forceinline__ Cut CutHistograms(Shared& shared, int pass, unsigned 
 #pragma unroll
   for (int bit = 1; bit < kBandBins / 4; bit *= 2) band += __shfl_xor_sync(kAllLanes, band, bit);
   if (threadIdx.x % (kBandBins / 4) == 0) shared.bands[pass][threadIdx.x / (kBandBins / 4)] = band;
-  if (pass == 0) STAMP(8);
   ClusterArrive();
   ClusterWait();
-  if (pass == 0) STAMP(9);
-  if (threadIdx.x < 32) {
-    const Cut coarse = FindCut<kBins / kBandBins / 32>(shared.bands[pass], wanted);
-    Cut cut = FindCut<1>(shared.bins[pass] + coarse.bin * kBandBins, wanted - coarse.in_row.x);
-    cut.bin += coarse.bin * kBandBins;
-    cut.in_row.x += coarse.in_row.x, cut.in_earlier_blocks.x += coarse.in_earlier_blocks.x;
-    if (threadIdx.x == 0) shared.cut = cut;
+  if (const int lane = threadIdx.x; lane < 32) {
+    uint2 pair = {};
+#pragma unroll
+    for (int block = 0; block < kCluster; ++block) {
+      const uint2 theirs = Load<uint2>(InClusterBlock(shared.bands[pass] + 62 - 2 * lane, block));
+      pair.x += theirs.x, pair.y += theirs.y;
+    }
+    const Cut coarse = CutLanes(pair.x + pair.y, wanted, lane);
+    const unsigned upper = __shfl_sync(kAllLanes, pair.y, coarse.at);
+    const bool in_lower = coarse.above + upper < wanted;
+    const unsigned above = coarse.above + (in_lower ? upper : 0);
+    const unsigned top_bin = kBins - 1 - (2 * coarse.at + in_lower) * kBandBins;
+    unsigned count = 0;
+#pragma unroll
+    for (int block = 0; block < kCluster; ++block) {
+      count += *InClusterBlock(shared.bins[pass] + top_bin - lane, block);
+    }
+    const Cut fine = CutLanes(count, wanted - above, lane);
+    if (lane == 0) shared.cut = {top_bin - fine.at, above + fine.above, fine.inside};
   }
   __syncthreads();
   return shared.cut;
 }
 
+// A lane's share of the keys that another block has above the range from `low`, and inside it.
+__device__ __forceinline__ uint2 CountInBlock(const Shared* theirs, uint32_t low, int passes,
+                                              int lane) {
+  uint2 counts = {};
+#pragma unroll
+  for (int pass = 0; pass < kPasses; ++pass) {
+    const int bin = low >> ShiftOf(pass) & (pass < 2 ? kBins - 1 : kBins / 2 - 1),
+              band = bin / kBandBins;
+    const uint2 pair = Load<uint2>(theirs->bands[pass] + 2 * lane);
+    const unsigned single = theirs->bins[pass][band * kBandBins + lane];
+    if (pass >= passes) continue;
+    counts.x += (2 * lane > band ? pair.x : 0) + (2 * lane + 1 > band ? pair.y : 0);
+    counts.x += lane > bin % kBandBins ? single : 0;
+    counts.y = lane == bin % kBandBins ? single : 0;
+  }
+  return counts;
+}
+
+template <int kCluster>
 __global__ void __launch_bounds__(kThreads, 1) SelectTopK(const TopKParams p) {
-  STAMP(0);
   LetNextKernelStart();
-  const int cluster = gridDim.x, block = blockIdx.x, token = blockIdx.y;
+  const int block = blockIdx.x, token = blockIdx.y;
   const int lane = threadIdx.x % 32, warp = block * kWarps + threadIdx.x / 32;
   int* selection = p.selection + size_t(token) * p.topk;
 
@@ -171,13 +171,13 @@ __global__ void __launch_bounds__(kThreads, 1) SelectTopK(const TopKParams p) {
   run.table = PagesOf(p.tokens, p.tokens.slots[token]);
   if (run.length <= p.topk) {
     WaitForPreviousKernel();
-    for (int i = warp * 32 + lane; i < p.topk; i += cluster * kThreads) {
+    for (int i = warp * 32 + lane; i < p.topk; i += kCluster * kThreads) {
       selection[i] = i < run.length ? run.table[i / kPageSize] * kPageSize + i % kPageSize : -1;
     }
     return;
   }
   run.scores = p.scores + size_t(token) * p.tokens.table_pages * kPageSize;
-  run.steps = CeilDiv(run.length, cluster * kWarps * kStep);
+  run.steps = CeilDiv(run.length, kCluster * kWarps * kStep);
   run.start = warp * run.steps * kStep + lane * 4;
 #pragma unroll
   for (int step = 0; step < kHeldSteps; ++step) {
@@ -187,7 +187,6 @@ __global__ void __launch_bounds__(kThreads, 1) SelectTopK(const TopKParams p) {
   for (auto& bins : shared.bins) Store(bins + 4 * threadIdx.x, uint4{});
   __syncthreads();
   WaitForPreviousKernel();
-  STAMP(1);
 
   float4 loaded[kHeldSteps];
 #pragma unroll
@@ -197,11 +196,11 @@ __global__ void __launch_bounds__(kThreads, 1) SelectTopK(const TopKParams p) {
 
   // Keys above `low + span` have won, and `wanted` more come from `low` to there.
   uint32_t low = 0, span = 0xffffffffu;
-  unsigned wanted = p.topk, above = 0, inside = 0;
-  STAMP(2);
+  unsigned wanted = p.topk;
+  int passes = 0;
 #pragma unroll 1
-  for (int pass = 0; pass < kPasses; ++pass) {
-    const int shift = max(21 - 11 * pass, 0);
+  while (passes < kPasses) {
+    const int pass = passes++, shift = ShiftOf(pass);
     unsigned* counts = shared.bins[pass];
     run.ForEach([&](const uint32_t (&keys)[4], int) {
 #pragma unroll
@@ -209,30 +208,37 @@ __global__ void __launch_bounds__(kThreads, 1) SelectTopK(const TopKParams p) {
         if (key - low <= span) atomicAdd(counts + ((key - low) >> shift), 1u);
       }
     });
-    const Cut cut = CutHistograms(shared, pass, wanted);
-    STAMP(3 + pass);
-    low += cut.bin << shift;
+    const Cut cut = CutHistograms<kCluster>(shared, pass, wanted);
+    low += cut.at << shift;
     span = (1u << shift) - 1;
-    wanted -= cut.in_row.x;
-    above += cut.in_earlier_blocks.x, inside = cut.in_earlier_blocks.y;
-    if (cut.in_row.y == wanted) break;
+    wanted -= cut.above;
+    if (cut.inside == wanted) break;
   }
-  ClusterArrive();
   const uint32_t high = low + span;
 
-  // `above` and `inside` count the keys at earlier positions, and so place the winners.
+  // The keys above and inside the range at earlier positions place the winners.
+  auto warp_total = [](uint2 counts) {
+    return uint2{__reduce_add_sync(kAllLanes, counts.x), __reduce_add_sync(kAllLanes, counts.y)};
+  };
+  if (const int earlier = warp % kWarps; earlier < block) {
+    const uint2 theirs =
+        warp_total(CountInBlock(InClusterBlock(&shared, earlier), low, passes, lane));
+    if (lane == 0) shared.block_counts[earlier] = theirs;
+  }
+  ClusterArrive();
   uint2 own = {};
   run.ForEach([&](const uint32_t (&keys)[4], int) {
 #pragma unroll
     for (uint32_t key : keys) own.x += key > high, own.y += key - low <= span;
   });
-  own = {__reduce_add_sync(kAllLanes, own.x), __reduce_add_sync(kAllLanes, own.y)};
+  own = warp_total(own);
   if (lane == 0) shared.warp_counts[warp % kWarps] = own;
   __syncthreads();
-  STAMP(6);
-  const uint2 earlier = lane < warp % kWarps ? shared.warp_counts[lane] : uint2{};
-  above += __reduce_add_sync(kAllLanes, earlier.x);
-  inside += __reduce_add_sync(kAllLanes, earlier.y);
+  uint2 earlier = {};
+  if (lane < warp % kWarps) earlier = shared.warp_counts[lane];
+  if (lane >= kWarps && lane - kWarps < block) earlier = shared.block_counts[lane - kWarps];
+  earlier = warp_total(earlier);
+  unsigned above = earlier.x, inside = earlier.y;
   run.ForEach([&](const uint32_t (&keys)[4], int row) {
     // One scan serves both counts: neither passes 128 within a step.
     unsigned both = 0;
@@ -253,7 +259,6 @@ __global__ void __launch_bounds__(kThreads, 1) SelectTopK(const TopKParams p) {
   });
   // A block's shared memory must outlive the others' reads.
   ClusterWait();
-  STAMP(7);
 }
 
 }  // namespace
@@ -262,9 +267,13 @@ cudaError_t LaunchTopK(const TopKParams& p, bool overlap, cudaStream_t stream) {
   // The widest clusters that all fit at once. A few multiprocessors are lost to their placement.
   unsigned cluster = kMaxCluster;
   while (cluster > 1 && int(cluster) * p.tokens.count > SmCount() * 7 / 8) cluster /= 2;
-  if (p.cluster) cluster = p.cluster;
+
+  const auto kernel = cluster == 8   ? SelectTopK<8>
+                      : cluster == 4 ? SelectTopK<4>
+                      : cluster == 2 ? SelectTopK<2>
+                                     : SelectTopK<1>;
   return LaunchLink(
-      SelectTopK, {dim3(cluster, p.tokens.count), dim3(kThreads), sizeof(Shared), overlap, cluster},
+      kernel, {dim3(cluster, p.tokens.count), dim3(kThreads), sizeof(Shared), overlap, cluster},
       stream, p);
 }
 

@@ -14,9 +14,16 @@ constexpr int kThreads = 512;
 constexpr int kCluster = 8;
 constexpr int kTokenTile = 32;
 constexpr int kSlice = kLatent / kCluster;
-// Both keep a warp's accesses to shared memory in different banks.
-constexpr int kMergedStride = kSlice + 32;
-constexpr int kProductStride = kMaxHeadWidth + 4;
+// A block ends up with this many values of every token.
+constexpr int kBlockValues = kMaxHeadWidth / kCluster;
+
+// The padding of rows keeps a warp's accesses in different banks.
+template <int kTokens>
+struct Shared {
+  Bf16 merged[kTokens][kSlice + 32];
+  float2 inbox[kCluster][kTokens / 2][kBlockValues + 4];  // For each pair of tokens.
+  uint64_t received;
+};
 
 // Four columns of one head of one token, merged over all runs, as BF16.
 //
@@ -67,18 +74,21 @@ __device__ __forceinline__ uint2 MergeRuns(const Bf16* outputs, const float* log
           PackBf16(sums[2] * factor, sums[3] * factor)};
 }
 
-// Takes up to `kTokenTile / kSharers` tokens. The thread bound caps the registers at 48, so that a
-// block can wait beside one of sparse attention.
+// Takes up to `kTokenTile / kSharers` tokens.
 template <int kSharers>
-__global__ void __launch_bounds__(640, 2) ProjectValues(const ValueParams p, int rehearse) {
+__global__ void __launch_bounds__(kThreads, 2) ProjectValues(const ValueParams p) {
   constexpr int kTokens = RoundUp(kTokenTile / kSharers, 8);
-  STAMP(0);
-  if (!p.late) LetNextKernelStart();
+  LetNextKernelStart();
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int head = blockIdx.y, heads = p.partials.heads, width = p.value_width;
   const int first = blockIdx.z * kTokenTile, tokens = min(kTokenTile, p.partials.tokens - first);
-  Bf16* merged = SharedMemory<Bf16>();
-  float* products = reinterpret_cast<float*>(merged + kTokens * kMergedStride);
+  Shared<kTokens>& shared = *SharedMemory<Shared<kTokens>>();
+  const int pairs = CeilDiv(tokens, 2);
+  if (threadIdx.x == 0) {
+    InitBarrier(&shared.received, 1);
+    ArriveExpecting(&shared.received, kCluster * pairs * kBlockValues * sizeof(float2));
+  }
+  AnnounceStart();
 
   // A warp holds 16 rows of Wv. A lane takes eight adjacent columns of both operands.
   uint4 weights[2][2];
@@ -94,49 +104,37 @@ __global__ void __launch_bounds__(640, 2) ProjectValues(const ValueParams p, int
       size_t((first + min(own_token, tokens - 1)) * heads + head) * p.partials.splits;
   const Bf16* outputs = p.partials.outputs + run * kLatent + blockIdx.x * kSlice + own_column;
   const float* log_sums = p.partials.log_sums + run;
-  // In the end a block sums 32 values of every token.
-  const int out_token = threadIdx.x / 8, out_column = blockIdx.x * 32 + threadIdx.x % 8 * 4;
-  Bf16* to = p.values + size_t((first + out_token) * heads + head) * width + out_column;
-#pragma unroll 1
-  for (int real = !rehearse; real < 2; ++real) {
-    if (real) WaitForPreviousKernel();
-    STAMP(1);
+  const int value = blockIdx.x * kBlockValues + lane;
+  Bf16* to = p.values + size_t((first + 2 * warp) * heads + head) * width + value;
+  WaitForClusterStart();
+  WaitForPreviousKernel();
 
-    const uint2 piece = MergeRuns<kSharers>(outputs, log_sums, p.partials.splits);
-    if (threadIdx.x % kSharers == 0) Store(merged + own_token * kMergedStride + own_column, piece);
-    __syncthreads();
-    if (real && p.late) LetNextKernelStart();
-    STAMP(2);
+  const uint2 piece = MergeRuns<kSharers>(outputs, log_sums, p.partials.splits);
+  if (threadIdx.x % kSharers == 0) Store(&shared.merged[own_token][own_column], piece);
+  __syncthreads();
+
 #pragma unroll
-    for (int token = 0; token < kTokens; token += 8) {
-      float sums[4] = {};
+  for (int token = 0; token < kTokens; token += 8) {
+    float sums[4] = {};
 #pragma unroll
-      for (int part = 0; part < 2; ++part) {
-        const uint4 x =
-            Load<uint4>(merged + (token + lane / 4) * kMergedStride + part * 32 + lane % 4 * 8);
-        MmaEightColumns(sums, weights[part][0], weights[part][1], x);
-      }
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int row = warp * 16 + i / 2 * 8 + lane / 4;
-        products[(token + lane % 4 * 2 + i % 2) * kProductStride + row] = sums[i];
-      }
+    for (int part = 0; part < 2; ++part) {
+      const uint4 x = Load<uint4>(&shared.merged[token + lane / 4][part * 32 + lane % 4 * 8]);
+      MmaEightColumns(sums, weights[part][0], weights[part][1], x);
     }
-    STAMP(3);
-    ClusterArrive();
-    ClusterWait();
-    STAMP(4);
-    if (out_token < tokens && out_column < width) {
-      const float4 sum =
-          SumOverCluster<kCluster>(products + out_token * kProductStride + out_column);
-      if (real) Store(to, uint2{PackBf16(sum.x, sum.y), PackBf16(sum.z, sum.w)});
-    }
-    STAMP(5);
-    // A block's shared memory must outlive the others' reads.
-    ClusterArrive();
-    ClusterWait();
+    const int pair = token / 2 + lane % 4;
+    if (pair >= pairs) continue;
+    float2* inbox = &shared.inbox[blockIdx.x][pair][warp % 2 * 16 + lane / 4];
+    SendPair(inbox, {sums[0], sums[1]}, &shared.received, warp / 2);
+    SendPair(inbox + 8, {sums[2], sums[3]}, &shared.received, warp / 2);
   }
-  STAMP(6);
+  if (warp >= pairs) return;
+  WaitForPhase(&shared.received, 0);
+  float2 sum = {};
+#pragma unroll
+  for (const auto& sent : shared.inbox) sum.x += sent[warp][lane].x, sum.y += sent[warp][lane].y;
+  if (value >= width) return;
+  to[0] = __float2bfloat16(sum.x);
+  if (2 * warp + 1 < tokens) to[heads * width] = __float2bfloat16(sum.y);
 }
 
 // A block to one head of one token.
@@ -152,11 +150,10 @@ __global__ void __launch_bounds__(kThreads) MergeAttention(const Partials partia
 
 template <int kSharers>
 cudaError_t LaunchFor(const ValueParams& p, bool overlap, cudaStream_t stream) {
-  const size_t shared = RoundUp(kTokenTile / kSharers, 8) *
-                        (kMergedStride * sizeof(Bf16) + kProductStride * sizeof(float));
+  const size_t shared = sizeof(Shared<RoundUp(kTokenTile / kSharers, 8)>);
   const dim3 grid(kCluster, p.partials.heads, CeilDiv(p.partials.tokens, kTokenTile));
   return LaunchLink(ProjectValues<kSharers>, {grid, dim3(kThreads), shared, overlap, kCluster},
-                    stream, p, Knob("LAB_vr", 0));
+                    stream, p);
 }
 
 }  // namespace
@@ -168,7 +165,7 @@ cudaError_t LaunchMerge(const Partials& partials, Bf16* merged, cudaStream_t str
 }
 
 cudaError_t LaunchValues(const ValueParams& p, bool overlap, cudaStream_t stream) {
-  static_assert(kThreads / 32 * 16 == kMaxHeadWidth && kCluster * 32 == kMaxHeadWidth);
+  static_assert(kThreads / 32 * 16 == kMaxHeadWidth && kBlockValues == 32);
   if (p.partials.tokens <= 4) return LaunchFor<8>(p, overlap, stream);
   if (p.partials.tokens <= 8) return LaunchFor<4>(p, overlap, stream);
   if (p.partials.tokens <= 16) return LaunchFor<2>(p, overlap, stream);

@@ -25,7 +25,7 @@ from tests.support.attention import (
 
 SMALL = dataclasses.replace(
     REAL_RANK,
-    hidden_size=128,
+    hidden_size=320,
     num_attention_heads=2,
     q_lora_rank=64,
     qk_nope_head_dim=48,
@@ -116,7 +116,6 @@ def test_decode_across_page_edges_and_the_budget():
 @pytest.mark.gpu
 @pytest.mark.emulated
 def test_mixed_runs_with_outside_projections_and_several_score_tiles(monkeypatch):
-    monkeypatch.setattr(mla_kernels, "MAX_KERNEL_TOKENS", 0)
     monkeypatch.setattr(mla_kernels, "_SCORED_TOKENS", 16)
     check(SMALL, [(0, 1100, 1), (1, 90, 2), (2, 45, 31)], "bfloat16", size=36)
 
@@ -128,6 +127,13 @@ def test_real_decode(kv_dtype, requests):
     firsts = [25_000, 2045, 0, 4094, 2048, 61, 9000]
     runs = [(slot, first, 4) for slot, first in enumerate(firsts[:requests])]
     check(REAL_RANK, runs, kv_dtype, tokens_per_request=4, table_width=1 << 14)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("requests", "each"), [(7, 1), (5, 6), (32, 4)])
+def test_other_decode_buckets(requests, each):
+    runs = [(slot, 3000 + 97 * slot, each) for slot in range(requests)]
+    check(REAL_RANK, runs, "fp8", tokens_per_request=each)
 
 
 @pytest.mark.gpu

@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from glm_jax._src.config import PAGE_SIZE
@@ -23,9 +22,6 @@ def index_scores(queries: jax.Array, head_weights: jax.Array, keys: jax.Array) -
     return (jnp.maximum(products, 0) * head_weights.astype(jnp.float32)[:, :, None]).sum(1)
 
 
-CLUSTER = 0
-
-
 def top_k_rows(scores: jax.Array, tokens: TokenBatch, topk: int, *, backend: Backend) -> jax.Array:
     """Cache rows [T, topk] of each token's best positions, in order of position, then -1.
 
@@ -34,9 +30,7 @@ def top_k_rows(scores: jax.Array, tokens: TokenBatch, topk: int, *, backend: Bac
     if backend is Backend.CUDA:
         result = jax.ShapeDtypeStruct((len(scores), topk), jnp.int32)
         call = native.cuda_call("glm_top_k", result)
-        return call(
-            scores, tokens.positions, tokens.slots, tokens.page_table, cluster=np.int32(CLUSTER)
-        )
+        return call(scores, tokens.positions, tokens.slots, tokens.page_table)
     lengths = tokens.positions[:, None] + 1
     scores = jnp.pad(scores, [(0, 0), (0, max(topk - scores.shape[1], 0))])
     scores = jnp.where(jnp.arange(scores.shape[1]) < lengths, _comparable(scores), -jnp.inf)

@@ -9,8 +9,7 @@ import numpy as np
 from glm_jax._src.config import PAGE_SIZE, ModelConfig
 from glm_jax._src.errors import KernelUnavailableError
 from glm_jax._src.ops import native
-from glm_jax._src.ops.backend import Backend
-from glm_jax._src.ops.linear import MAX_KERNEL_TOKENS, linear, require_bfloat16
+from glm_jax._src.ops.linear import require_bfloat16
 from glm_jax._src.ops.mla_weights import INDEX_KEY_NORM_EPS, AttentionWeights
 from glm_jax._src.ops.paged_cache import LayerCache, TokenBatch
 from glm_jax._src.ops.rope import turns_per_position
@@ -22,13 +21,13 @@ _FIXED_SIZES = {
     "index_n_heads": 32,
     "index_head_dim": 128,
 }
+_PROJECTED_TOKENS = 32
 # Scores are kept for this many tokens at a time, and fewer where that would pass the limit.
 _SCORED_TOKENS = 512
 _SCORE_BYTES = 1 << 30
 # Tokens that share their keys in the indexer, when requests have no fixed number of them.
 _MIXED_GROUP = 4
 _MAX_GROUP = 8
-TUNING = [0, 8, 8, 0, 1, 0, 0, 255]
 
 
 def check_supported(config: ModelConfig, heads: int) -> None:
@@ -77,7 +76,7 @@ def attention_block(
         raise KernelUnavailableError("the attention kernels need a bfloat16 or fp8 cache")
     indexes = selection is None
     # Few tokens are projected inside the call, so that every kernel overlaps the one before it.
-    projects = count <= MAX_KERNEL_TOKENS and weights.output.shape[1] % 64 == 0
+    projects = count <= _PROJECTED_TOKENS
 
     operands = [tokens.positions, tokens.slots, tokens.cache_rows, tokens.page_table]
     operands += [weights.kv_up, weights.norms, cache.latents]
@@ -87,9 +86,9 @@ def attention_block(
         operands += [x, weights.down, weights.query_up, weights.output]
         results += _projection_results(config, heads, count, indexes)
     else:
-        down = linear(x, weights.down, backend=Backend.REFERENCE)
+        down = x @ weights.down.T
         query_latent = down[:, : config.q_lora_rank]
-        operands += [down, linear(query_latent, weights.query_up, backend=Backend.REFERENCE)]
+        operands += [down, query_latent @ weights.query_up.T]
     indexer_at = len(results)
     if selection is None:
         assert cache.index_keys is not None
@@ -110,14 +109,13 @@ def attention_block(
         eps=np.float32(config.rms_norm_eps),
         index_eps=np.float32(INDEX_KEY_NORM_EPS),
         turns=turns_per_position(config.qk_rope_head_dim, config.rope_theta),
-        tuning=np.int32(TUNING),
     )
     cache = cache._replace(latents=outputs[0])
     if selection is None:
         cache, selection = cache._replace(index_keys=outputs[indexer_at]), outputs[indexer_at + 1]
     if projects:
         return outputs[indexer_at - 1], cache, selection
-    return linear(outputs[1], weights.output, backend=Backend.REFERENCE), cache, selection
+    return outputs[1] @ weights.output.T, cache, selection
 
 
 def _like(array: jax.Array) -> jax.ShapeDtypeStruct:
