@@ -179,6 +179,9 @@ def join_grid(config: EngineConfig, rank: int, coordinator: str) -> np.ndarray:
         jax.config.update("jax_num_cpu_devices", 1)
         # That service would swallow SIGTERM.
         jax.config.update("jax_enable_preemption_service", False)
+        # Rank 0 reaches a program through other callers than the followers do. With that stack in
+        # the program, the ranks' copies differ, and jax 0.12's CPU collectives never match up.
+        jax.config.update("jax_traceback_in_locations_limit", 0)
         jax.distributed.initialize(
             coordinator,
             rank_count(config),
