@@ -105,7 +105,9 @@ class HttpServer(uvicorn.Server):
         logger.info("Serving %s at %s", self.service.model_name, self.url)
         await wait_while_healthy(lambda: not admission.draining)
         if engine.failure is None and admission.num_sequences:
-            logger.info("Draining, with %d open. Signal again to stop now.", admission.num_sequences)
+            logger.info(
+                "Draining, with %d open. Signal again to stop now.", admission.num_sequences
+            )
         await wait_while_healthy(
             lambda: admission.num_sequences > 0 and time.monotonic() < self._deadline
         )
