@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from glm_jax._src.config import PAGE_SIZE
@@ -28,14 +29,15 @@ _RADIX_STATE_BYTES = 1 << 20
 def race() -> list[harness.Row]:
     torch = harness.import_peer("torch", "torch")
     library = ctypes.CDLL(str(_build_flashinfer()))
-    ours = functools.partial(top_k_rows, topk=TOPK, backend=Backend.CUDA)
     rng, rows = np.random.default_rng(0), []
     for length in LENGTHS:
         for tokens in harness.TOKENS:
             scores = rng.standard_normal((CALLS, tokens, length), np.float32)
+            # As arguments of every call, the batch's arrays would make the host the slower side.
             batch = _last_positions(tokens, length)
-            calls = jax.block_until_ready([(jax.device_put(one), batch) for one in scores])
-            peer_calls = [(torch.from_dlpack(one),) for one, _ in calls]
+            ours = functools.partial(top_k_rows, tokens=batch, topk=TOPK, backend=Backend.CUDA)
+            calls = jax.block_until_ready([(jax.device_put(one),) for one in scores])
+            peer_calls = [(torch.from_dlpack(one),) for (one,) in calls]
             _check("our top-k", scores[0], np.asarray(jax.jit(ours)(*calls[0])))
             peer_times = {}
             for name, peer in _peers(torch, library, tokens, length).items():
@@ -57,7 +59,7 @@ def race() -> list[harness.Row]:
 def _last_positions(tokens: int, length: int) -> TokenBatch:
     """Under this page table a position is its own cache row."""
     last, table = np.full(tokens, length - 1, np.int32), np.arange(length // PAGE_SIZE)[None]
-    return jax.device_put(TokenBatch(last, np.zeros_like(last), last, table.astype(np.int32)))
+    return TokenBatch(*map(jnp.asarray, (last, np.zeros_like(last), last, table.astype(np.int32))))
 
 
 def _check(name: str, scores: np.ndarray, winners: np.ndarray) -> None:
