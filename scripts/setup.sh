@@ -3,6 +3,7 @@
 #
 #   PYTHON        the interpreter, 3.11 or newer (default: python3)
 #   JAX_VERSION   an exact version of jax (default: the newest for that Python)
+#   TOKENIZERS_VERSION  the same for tokenizers
 #   GLM_JAX_CUDA  ON compiles the CUDA kernels too (default: OFF)
 #   GLM_JAX_VENV  another folder than .venv
 set -euo pipefail
@@ -23,7 +24,7 @@ fi
 
 # Python sources are used in place. Only these make an installation stale.
 build=$({
-  echo "$PWD $GLM_JAX_CUDA ${GLM_JAX_CUDA_ARCHITECTURES:-} ${JAX_VERSION:-}"
+  echo "$PWD $GLM_JAX_CUDA ${GLM_JAX_CUDA_ARCHITECTURES:-} ${JAX_VERSION:-} ${TOKENIZERS_VERSION:-}"
   find pyproject.toml CMakeLists.txt custom_calls -type f | sort | xargs cat
 } | cksum)
 wanted=$(printf '%s\n' "$build" "$@")
@@ -34,7 +35,8 @@ echo "Installing glm-jax into $venv. This takes a few minutes, once." >&2
 extras=$(IFS=, && echo "${*:+[$*]}")
 rm -f "$venv/installed"
 "$venv/bin/pip" install --quiet --no-compile --editable ".$extras" \
-  ${JAX_VERSION:+"jax==$JAX_VERSION"} >&2
+  ${JAX_VERSION:+"jax==$JAX_VERSION"} \
+  ${TOKENIZERS_VERSION:+"tokenizers==$TOKENIZERS_VERSION"} >&2
 # Bytecode for all of every dependency takes minutes. This makes it for the parts that are used.
 PYTHONDONTWRITEBYTECODE= "$venv/bin/python" -c '
 import glm_jax._src.cli.main, glm_jax._src.runner.runner, glm_jax._src.server.run'

@@ -39,9 +39,9 @@ struct xla::ffi::CtxDecoding<glm::Stream> {
 
 // Defines and registers a handler that XLA may capture in a CUDA graph: it must launch the same
 // kernels on every call, and neither allocate nor synchronize.
-#define GLM_CUDA_HANDLER(name, function, ...)                               \
-  XLA_FFI_DEFINE_HANDLER(function##Handler, function, (__VA_ARGS__),        \
-                         {::xla::ffi::Traits::kCmdBufferCompatible});       \
+#define GLM_CUDA_HANDLER(name, function, ...)                         \
+  XLA_FFI_DEFINE_HANDLER(function##Handler, function, (__VA_ARGS__),  \
+                         {::xla::ffi::Traits::kCmdBufferCompatible}); \
   GLM_REGISTER_CUDA_HANDLER(name, function##Handler)
 
 #define GLM_REQUIRE(condition, message) \

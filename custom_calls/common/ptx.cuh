@@ -213,7 +213,8 @@ __device__ __forceinline__ void ClusterSync() {
 
 // A cluster barrier in two halves, which publishes InitBarrier() and orders nothing else.
 __device__ __forceinline__ void AnnounceStart() {
-  asm volatile("fence.mbarrier_init.release.cluster;\nbarrier.cluster.arrive.relaxed;" ::: "memory");
+  asm volatile("fence.mbarrier_init.release.cluster;\nbarrier.cluster.arrive.relaxed;" ::
+                   : "memory");
 }
 
 __device__ __forceinline__ void WaitForClusterStart() {

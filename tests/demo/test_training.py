@@ -6,6 +6,9 @@ import jax
 import numpy as np
 import pytest
 import tokenizers
+
+pytest.importorskip("tokenizers.trainers", reason="the train extra needs tokenizers 0.23")
+
 from demo_training import batches, exam, export, model, tasks, text
 
 from glm_jax._src.checkpoint.resolve import DEMO_MODEL

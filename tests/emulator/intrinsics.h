@@ -89,29 +89,30 @@ inline unsigned __match_any_sync(unsigned mask, unsigned value) {
   });
 }
 inline unsigned __ballot_sync(unsigned mask, int vote) {
-  return glm::emulator::FoldLanes(mask, unsigned(vote != 0), 0u,
-                                  [](unsigned all, unsigned one, int at) { return all | one << at; });
+  return glm::emulator::FoldLanes(
+      mask, unsigned(vote != 0), 0u,
+      [](unsigned all, unsigned one, int at) { return all | one << at; });
 }
 inline int __any_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote) != 0; }
 inline int __all_sync(unsigned mask, int vote) { return __ballot_sync(mask, !vote) == 0; }
 
-#define GLM_REDUCTION(name, start, expression)                                                  \
-  template <typename T>                                                                         \
-  T name(unsigned mask, T value) {                                                              \
+#define GLM_REDUCTION(name, start, expression)                                                     \
+  template <typename T>                                                                            \
+  T name(unsigned mask, T value) {                                                                 \
     return glm::emulator::FoldLanes(mask, value, start, [](T a, T b, int) { return expression; }); \
   }
 GLM_REDUCTION(__reduce_add_sync, T(0), a + b)
 GLM_REDUCTION(__reduce_or_sync, value, a | b)
-GLM_REDUCTION(__reduce_and_sync, value, a & b)
+GLM_REDUCTION(__reduce_and_sync, value, a& b)
 GLM_REDUCTION(__reduce_max_sync, value, std::max(a, b))
 GLM_REDUCTION(__reduce_min_sync, value, std::min(a, b))
 
-#define GLM_ATOMIC(name, expression)     \
-  template <typename T, typename Value>  \
-  T name(T* address, Value value) {      \
-    const T a = *address, b = T(value);  \
-    *address = expression;               \
-    return a;                            \
+#define GLM_ATOMIC(name, expression)    \
+  template <typename T, typename Value> \
+  T name(T* address, Value value) {     \
+    const T a = *address, b = T(value); \
+    *address = expression;              \
+    return a;                           \
   }
 GLM_ATOMIC(atomicAdd, a + b)
 GLM_ATOMIC(atomicSub, a - b)

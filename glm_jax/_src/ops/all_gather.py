@@ -20,7 +20,7 @@ def all_gather(
     """
     if workspace is None:
         return x[None] if axis_name is None else jax.lax.all_gather(x, axis_name)
-    workspace.resolve_axis(axis_name)
+    workspace._resolve_axis(axis_name)
     if x.dtype.itemsize != 4:
         raise OperandError(f"all_gather through a workspace takes 32-bit types, not {x.dtype}")
     if workspace.ranks == 1 or x.size == 0:

@@ -65,7 +65,7 @@ def exchange_call(
 
     `replicated` tells `shard_map` that the results are equal along the workspace's axis.
     """
-    workspace.require_open()
+    workspace._require_open()
     split_axes = {name: size for name, size in workspace.mesh.shape.items() if size > 1}
     _require_shard_map(split_axes)
     operands = [jnp.asarray(operand) for operand in operands]

@@ -43,7 +43,7 @@ def fused_allreduce_rms_norm(
     partial = x if isinstance(x, MoEOutput) else MoEOutput(x)
     _check_operands(partial, residual, weight)
     if workspace is not None:
-        axis_name = workspace.resolve_axis(axis_name)
+        axis_name = workspace._resolve_axis(axis_name)
     with jax.named_scope(MOE_SCOPE if isinstance(x, MoEOutput | UnfinalizedMoEOutput) else SCOPE):
         if workspace is not None and 0 < len(residual) <= max_deferred_tokens(workspace):
             return _fused(partial, residual, weight, eps, workspace)

@@ -93,7 +93,7 @@ class Workspace:
 
         Call it after reading a program's results and before trusting them.
         """
-        self.require_open()
+        self._require_open()
         for endpoint in self._endpoints.values():
             if failure := endpoint.failure():
                 waiting, missing = failure
@@ -118,11 +118,11 @@ class Workspace:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def require_open(self) -> None:
+    def _require_open(self) -> None:
         if self._closed:
             raise EngineError("the workspace is closed")
 
-    def resolve_axis(self, axis_name: str | None) -> str | None:
+    def _resolve_axis(self, axis_name: str | None) -> str | None:
         """The axis that a call with this workspace sums over: None when it has one device."""
         if axis_name not in (None, self.axis_name):
             raise ConfigError(
