@@ -5,12 +5,12 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
-from glm_jax._src.bench import forward, prefill
+from glm_jax._src.bench import forward, prefill, workload
 from glm_jax._src.bench.floor import step_bytes
 from glm_jax._src.bench.tracing import Launch, time_by_kernel
-from glm_jax._src.bench.workload import Workload
 from glm_jax._src.engine_config import EngineConfig
 from glm_jax._src.errors import EngineError
 from glm_jax._src.runner.layout import Layout
@@ -49,13 +49,22 @@ def test_both_benchmarks_report_what_they_really_ran(folder, tmp_path):
     assert (row["tokens"], row["context"]) == (100, 64)
 
 
+def test_every_page_gets_its_own_random_data(folder, monkeypatch):
+    monkeypatch.setattr(workload, "_PAGES_A_FILL", 5)
+    with lazy_runner(folder, **OPTIONS) as runner:
+        workload.fill_caches(runner)
+        pages = [page for cache in runner.stages[0].caches for page in np.asarray(cache.latents)]
+    assert len({page.tobytes() for page in pages}) == len(pages) == 88
+    assert all(page.any() for page in pages)
+
+
 def test_a_step_that_gives_nan_is_not_timed(folder):
     with lazy_runner(folder, **OPTIONS) as runner:
-        workload = Workload(runner, 1, 100)
+        poisoned = workload.Workload(runner, 1, 100)
         (stage,) = runner.stages
         stage.caches = jax.tree.map(lambda pages: pages * jnp.nan, stage.caches)
         with pytest.raises(EngineError, match="not finite"):
-            workload.time_forward(1)
+            poisoned.time_forward(1)
 
 
 def test_the_floor_counts_the_bytes_of_the_published_model():

@@ -23,6 +23,7 @@ from glm_jax._src.step.step import Output, Probe
 VERIFIED_TOKENS = 4
 # Room in each request's pages for the tokens that timed iterations add.
 GROWTH = 512
+_PAGES_A_FILL = 4096
 
 _filled: "weakref.WeakSet[Runner]" = weakref.WeakSet()
 
@@ -141,10 +142,19 @@ def fill_caches(runner: Runner) -> None:
     _filled.add(runner)
     for stage in runner.local_stages:
         sharding = stage.caches[0].latents.sharding
+        pages = min(runner.sizes.num_pages, _PAGES_A_FILL)
 
-        @functools.partial(jax.jit, donate_argnums=0, keep_unused=True, out_shardings=sharding)
-        def refill(cache: LayerCache, seed: int) -> LayerCache:
-            return random_layer_cache(runner.model_config, cache, jax.random.key(seed))
+        # A run of pages at a time: a whole layer's random numbers may not fit beside the cache.
+        @functools.partial(jax.jit, static_argnums=1, donate_argnums=0, out_shardings=sharding)
+        def refill(cache: LayerCache, pages: int, layer: int, first: int) -> LayerCache:
+            key = jax.random.fold_in(jax.random.key(layer), first)
+            like = jax.tree.map(lambda array: array[:pages], cache)
+            write = functools.partial(
+                jax.lax.dynamic_update_slice_in_dim, start_index=first, axis=0
+            )
+            return jax.tree.map(write, cache, random_layer_cache(runner.model_config, like, key))
 
-        for index, cache in enumerate(stage.caches):
-            stage.caches[index] = jax.block_until_ready(refill(cache, index))
+        for layer in range(len(stage.caches)):
+            for first in range(0, runner.sizes.num_pages, pages):
+                stage.caches[layer] = refill(stage.caches[layer], pages, layer, first)
+            jax.block_until_ready(stage.caches[layer])

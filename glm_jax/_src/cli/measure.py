@@ -21,7 +21,7 @@ def add_commands(commands: flags.Commands) -> None:
     group.add_argument("--context", type=int, metavar="N", help="cached before them (default: 0)")
     _add_json(group)
 
-    run = _runner("diagnostics.profile", "json_path", "output", "requests", "context")
+    run = _runner("diagnostics.profile", "json_path", "output", "requests", "context", "rounds")
     summary = "trace a decode step fused, unfused and with XLA's own all-reduce"
     group = flags.add_command(commands, "profile", summary, run)
     group.add_argument(
@@ -32,6 +32,7 @@ def add_commands(commands: flags.Commands) -> None:
     )
     group.add_argument("--requests", type=int, metavar="N", help="profile this batch alone")
     group.add_argument("--context", type=int, metavar="N", help="profile this length alone")
+    group.add_argument("--rounds", type=int, metavar="N", help="of timing (default: 20)")
     _add_json(group)
 
     summary = "check the devices, the kernels and that the model fits"

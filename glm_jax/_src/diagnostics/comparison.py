@@ -6,10 +6,11 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
+from scipy import special
+
 from glm_jax._src.diagnostics.trace import TraceSummary
 
 ROUNDS = 20
-_STUDENT_T_95 = 2.093  # For ROUNDS - 1 degrees of freedom.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,8 +22,8 @@ class Estimate:
 
     @classmethod
     def of(cls, rounds: Sequence[float]) -> Self:
-        assert len(rounds) == ROUNDS
-        margin = _STUDENT_T_95 * statistics.stdev(rounds) / math.sqrt(ROUNDS)
+        student_t = float(special.stdtrit(len(rounds) - 1, 0.975))
+        margin = student_t * statistics.stdev(rounds) / math.sqrt(len(rounds))
         return cls(statistics.fmean(rounds), margin)
 
     @classmethod

@@ -45,6 +45,7 @@ def run(
     json_path: Path | None = None,
     requests: int | None = None,
     context: int | None = None,
+    rounds: int = ROUNDS,
 ) -> None:
     """Writes the page, the JSON and the traces under `output`.
 
@@ -53,6 +54,8 @@ def run(
     """
     if any(count is not None and count < 1 for count in (requests, context)):
         raise ConfigError("--requests and --context must be at least 1")
+    if rounds < 2:
+        raise ConfigError("--rounds must be at least 2")
     try:
         output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -71,7 +74,7 @@ def run(
         group.call(_compile, points)
         comparisons, caveat = [], _caveat(runner)
         for point in points:
-            comparisons.append(group.call(_compare, point, output))
+            comparisons.append(group.call(_compare, point, output, rounds))
             verdict = comparisons[-1].verdict if _is_at_speed(runner) else ""
             print(comparisons[-1].as_text(), verdict, "", sep="\n", flush=True)
         if caveat:
@@ -132,10 +135,10 @@ def _compile(runner: Runner, points: list[Point]) -> None:
         runner.compile({(verify_bucket(point.requests), Probe.FORWARD) for point in points})
 
 
-def _compare(runner: Runner, point: Point, output: Path) -> Comparison | None:
+def _compare(runner: Runner, point: Point, output: Path, rounds: int) -> Comparison | None:
     """Runs on every rank. Only rank 0 traces, and only it has a result."""
     # Timing comes first, since a profiler that has once been attached can slow later launches.
-    times = _time_in_turns(runner, point)
+    times = _time_in_turns(runner, point, rounds)
     folders = {
         name: Path("traces", f"{point.requests}x{point.context}-{name}") for name in _VARIANTS
     }
@@ -164,19 +167,19 @@ def _compare(runner: Runner, point: Point, output: Path) -> Comparison | None:
     return Comparison(*point, variants, Estimate.of_change(times["again"], times["unfused"]))
 
 
-def _time_in_turns(runner: Runner, point: Point) -> dict[str, list[float]]:
+def _time_in_turns(runner: Runner, point: Point, rounds: int) -> dict[str, list[float]]:
     """Milliseconds a step in each round. Within a round all get the same tokens, in a new order."""
     contestants = _VARIANTS | {"again": _VARIANTS["unfused"]}
     workloads = {name: Workload(runner, *point) for name in contestants}
     times: dict[str, list[float]] = {name: [] for name in contestants}
     steps = _STEPS_A_ROUND if _is_at_speed(runner) else 1
     order = np.random.default_rng(0)
-    for _ in range(1 + ROUNDS):
+    for _ in range(1 + rounds):
         for name in order.permutation(list(contestants)):
             runner.reconfigure(**contestants[name])
             times[name].append(1e3 * workloads[name].time_forward(steps))
     # The first round records the CUDA graphs.
-    return {name: rounds[1:] for name, rounds in times.items()}
+    return {name: each[1:] for name, each in times.items()}
 
 
 def _trace(runner: Runner, point: Point, name: str, folder: Path) -> list[np.ndarray]:
