@@ -46,6 +46,9 @@ def test_shared_layers_reuse_the_selection_and_auxiliary_states_match(tmp_path):
         pytest.param({"moe_finalize": "fused"}, id="chunked"),
         pytest.param({"max_num_batched_tokens": 2240}, id="whole"),
         pytest.param({"num_speculative_tokens": 2}, id="drafting"),
+        pytest.param(
+            {"num_speculative_tokens": 2, "max_num_batched_tokens": 2240}, id="whole-drafting"
+        ),
     ],
 )
 def test_real_head_sizes_match_across_and_beyond_2048_tokens(tmp_path, options):
