@@ -16,6 +16,8 @@ from glm_jax._src.errors import ConfigError, RankError
 from glm_jax._src.server import app
 from glm_jax._src.server.config import ServerConfig
 from glm_jax._src.server.run import serve
+from glm_jax._src.text.chat_template import ChatTemplate
+from tests.support.chat_files import TEMPLATES
 from tests.support.scripted_runner import POISON
 from tests.support.scripted_server import events_of, wait_until
 
@@ -25,18 +27,24 @@ def connect(server):
 
 
 def send(server, **body):
-    """Sends a completion request, and leaves its reply unread."""
+    """Sends a chat or completion request, and leaves its reply unread."""
     connection = connect(server)
-    connection.request("POST", "/v1/completions", json.dumps(body))
+    route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    connection.request("POST", route, json.dumps(body))
     return connection
 
 
+def turn(text):
+    return [{"role": "user", "content": text}]
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("phase", ["queued", "prefill", "decode"])
 def test_disconnect_frees_the_slot_and_pages_within_two_steps(
-    start_server, monkeypatch, phase, stream
+    start_server, monkeypatch, phase, stream, template
 ):
-    server = start_server(max_num_seqs=1)
+    server = start_server(template, max_num_seqs=1)
     runner, stats = server.runner, server.engine.stats
     aborted, abort = threading.Event(), RequestHandle.abort
     monkeypatch.setattr(RequestHandle, "abort", lambda handle: (abort(handle), aborted.set()))
@@ -46,7 +54,7 @@ def test_disconnect_frees_the_slot_and_pages_within_two_steps(
     if phase == "queued":
         holder = send(server, prompt="a", **endless)
         wait_until(lambda: stats().num_running)
-    client = send(server, prompt=[7] * (3000 if phase == "prefill" else 5), **endless)
+    client = send(server, messages=turn("7" * (3000 if phase == "prefill" else 5)), **endless)
     if phase == "queued":
         wait_until(lambda: stats().num_waiting)
     else:
@@ -67,13 +75,16 @@ def test_disconnect_frees_the_slot_and_pages_within_two_steps(
     assert phase != "prefill" or not any(plan.decodes for plan in runner.plans)
 
 
-def test_burst_is_refused_before_it_is_tokenized(start_server, monkeypatch):
-    server = start_server(max_num_seqs=2, max_num_queued_reqs=2)
-    tokenized, encode = [], server.tokenizer.encode
-    monkeypatch.setattr(server.tokenizer, "encode", lambda *a: tokenized.append(a) or encode(*a))
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_burst_is_refused_before_it_is_tokenized(start_server, monkeypatch, template):
+    server = start_server(template, max_num_seqs=2, max_num_queued_reqs=2)
+    tokenized, encode = [], ChatTemplate.encode
+    monkeypatch.setattr(
+        ChatTemplate, "encode", lambda *a, **k: tokenized.append(a) or encode(*a, **k)
+    )
     server.runner.unblocked.clear()
     with ThreadPoolExecutor(20) as pool:
-        replies = [pool.submit(server.complete, f"{i} " * 1000) for i in range(20)]
+        replies = [pool.submit(server.chat, turn(f"{i} " * 1000)) for i in range(20)]
         wait_until(lambda: sum(reply.done() for reply in replies) == 16)
         assert server.http.get("/health").status_code == 200
         server.runner.unblocked.set()
@@ -94,7 +105,9 @@ def test_queued_tokens_are_bounded_until_their_prompt_is_read(start_server):
         assert server.engine.stats().num_running >= 1
 
 
-def test_connection_outlives_ten_idle_seconds_and_takes_eight_megabytes(server):
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_connection_outlives_ten_idle_seconds_and_takes_eight_megabytes(start_server, template):
+    server = start_server(template)
     with contextlib.closing(send(server, prompt="a")) as connection:
         connection.getresponse().read()
         time.sleep(10)
