@@ -28,9 +28,6 @@ class PendingStep:
         self.output, self.scores = jax.tree.map(own_copy, (self.output, self.scores))
         jax.copy_to_host_async((self.output, self.scores))
 
-    def is_ready(self) -> bool:
-        return all(leaf.is_ready() for leaf in jax.tree.leaves((self.output, self.scores)))
-
     def result(self) -> StepResult:
         """Waits for the step."""
         output, batches = jax.device_get((self.output, self.scores))

@@ -167,9 +167,6 @@ class Runner:
         assert self.offload is not None
         self.offload.move(moves)
 
-    def apply(self, function: Callable[..., Any], *args: Any) -> Any:
-        return function(self, *args)
-
     def check(self) -> None:
         """Raises if an exchange gave up on a rank."""
         for workspace in self._workspaces.values():
