@@ -233,12 +233,16 @@ __device__ __forceinline__ void SendPair(float2* to, float2 value, uint64_t* bar
       : "memory");
 }
 
-// The same place in the dynamic shared memory of another block of the cluster.
-template <typename T>
-__device__ __forceinline__ T* InClusterBlock(T* shared, unsigned rank) {
-  T* mapped;
-  asm("mapa.u64 %0, %1, %2;" : "=l"(mapped) : "l"(shared), "r"(rank));
-  return mapped;
+// Reads the same place in the dynamic shared memory of block `rank` of the cluster.
+__device__ __forceinline__ unsigned LoadFromBlock(const unsigned* shared, unsigned rank) {
+  unsigned value;
+  asm volatile(
+      "{ .reg .b32 from; mapa.shared::cluster.u32 from, %1, %2; "
+      "ld.shared::cluster.u32 %0, [from]; }"
+      : "=r"(value)
+      : "r"(SharedAddress(shared)), "r"(rank)
+      : "memory");
+  return value;
 }
 
 // The two halves of a cluster barrier that publishes only the block's own shared memory, for the

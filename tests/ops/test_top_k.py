@@ -79,12 +79,40 @@ def test_nan_ranks_lowest_and_still_gives_distinct_rows(backend):
 
 
 @pytest.mark.parametrize("backend", [REFERENCE, KERNEL])
-def test_a_small_budget_and_a_row_too_long_for_registers(backend):
-    check(normal_rows(5, 38, 150_001), backend, topk=37)
+def test_a_small_budget_with_many_tiles_or_winners_far_above_every_sample(backend):
+    (spiked,) = normal_rows(9000)
+    spiked[7::200] = np.geomspace(1e3, 1e30, 45)
+    check([*normal_rows(5, 38, 350_001), spiked], backend, topk=37)
+
+
+def skewed_rows():
+    rising, (noise,) = np.arange(30_000), normal_rows(30_000)
+    around_zero = (noise - np.sort(noise)[-2048]) * 1e-30
+    return [rising, -rising, noise + 1000, -np.exp(8 * noise), around_zero, np.round(noise)]
+
+
+@pytest.mark.parametrize("backend", [REFERENCE, KERNEL])
+def test_winners_in_one_block_and_scores_of_any_spread(backend):
+    check(skewed_rows(), backend)
+
+
+def row_that_misleads_the_sample():
+    """High scores in too few sample groups to lift the floor, and too many for one block's list."""
+    (row,) = normal_rows(320_000)
+    positions = np.arange(len(row))
+    row[(positions < 40_000) & (positions // 128 % 64 < 25)] += 4
+    return row
+
+
+@pytest.mark.parametrize("backend", [REFERENCE, KERNEL])
+def test_a_list_that_overflows_loses_no_winner(backend):
+    check([row_that_misleads_the_sample()], backend)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("count", [4, 28, 50, 300])
 def test_long_rows_at_every_cluster_size(count):
-    rows = normal_rows(1_000_000, 94_000, *range(25_000, 25_000 + count - 3))
-    check([*rows, np.round(rows[1], 1)], Backend.CUDA)
+    long, middle = normal_rows(1_000_000, 94_000)
+    rows = [long, middle, np.round(middle, 1), row_that_misleads_the_sample()]
+    rows += crowded_rows() + skewed_rows() + normal_rows(*range(25_000, 25_000 + count))
+    check(rows[:count], Backend.CUDA)

@@ -152,6 +152,9 @@ template <typename T>
 T* InClusterBlock(T* shared, unsigned rank) {
   return (T*)(emulator::DynamicShared(rank) + ((const char*)shared - SharedMemory()));
 }
+inline unsigned LoadFromBlock(const unsigned* shared, unsigned rank) {
+  return *InClusterBlock(shared, rank);
+}
 inline void ClusterArrive() {}
 inline void ClusterWait() { emulator::SyncCluster(); }
 inline void AnnounceStart() { ClusterSync(); }
