@@ -19,6 +19,7 @@ from glm_jax._src.engine_config import EngineConfig
 from glm_jax._src.errors import ConfigError, EngineError
 from glm_jax._src.server.app import build_app
 from glm_jax._src.server.config import ServerConfig
+from glm_jax._src.server.heap import return_large_blocks
 from glm_jax._src.server.service import Service
 
 logger = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ _SWITCH_INTERVAL_SECONDS = 0.0005
 
 def serve(config: EngineConfig, server: ServerConfig, *, processes: bool) -> None:
     """Returns once a signal has drained the server. Raises if the engine fails."""
+    return_large_blocks()
     # Bound first: a port in use should not be found out after minutes of loading.
     with _bind(server) as listener, Engine.start(config, processes=processes) as engine:
         HttpServer(engine, server, listener).run([listener])
