@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from glm_jax._src.bench import forward, prefill, workload
+from glm_jax._src.bench import forward, prefill, timing, workload
 from glm_jax._src.bench.floor import step_bytes
 from glm_jax._src.bench.tracing import Launch, time_by_kernel
 from glm_jax._src.engine_config import EngineConfig
@@ -65,6 +66,20 @@ def test_a_step_that_gives_nan_is_not_timed(folder):
         stage.caches = jax.tree.map(lambda pages: pages * jnp.nan, stage.caches)
         with pytest.raises(EngineError, match="not finite"):
             poisoned.time_forward(1)
+
+
+def test_taking_turns_finds_a_small_gain_under_a_swinging_clock(monkeypatch):
+    costs, steps, now = {"fast": 0.995, "slow": 1.0, "slowest": 1.5}, 0, 0.0
+
+    def finish(name):
+        nonlocal steps, now
+        steps += 1
+        now += costs[name] * (1 + 0.05 * np.sin(steps / 8)) + 100 * (steps < 4)
+
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: now))
+    times = timing.time_in_turns(list(costs), str, finish, rounds=20, turns=16)
+    assert {len(rounds) for rounds in times.values()} == {20}
+    assert {name: np.mean(each) for name, each in times.items()} == pytest.approx(costs, rel=0.001)
 
 
 def test_the_floor_counts_the_bytes_of_the_published_model():

@@ -30,7 +30,8 @@ class Point(NamedTuple):
 
 
 POINTS = (Point(1, 25_000), Point(3, 25_000), Point(7, 25_000), Point(3, 94_000))
-_STEPS, _RUNS = 24, 3
+# At its power limit a GPU's clock swings about once a second, so the longest run lasts that long.
+_STEPS, _RUNS = 48, 3
 
 
 def run(config: EngineConfig, *, processes: bool, json_path: Path | None = None) -> None:

@@ -2,7 +2,6 @@
 
 import functools
 import weakref
-from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -62,15 +61,24 @@ class Workload:
         plan = self._random_chunks(VERIFIED_TOKENS)
         return self._run(plan, verify_bucket(self.requests), Probe.FORWARD)
 
+    def read(self, output: Output | None) -> None:
+        """Waits for a step, and raises if it went wrong."""
+        if output is None:
+            return
+        finite = np.asarray(own_copy(output.verdicts))[: self.requests, 1]
+        self.runner.check()
+        if not finite.all():
+            raise EngineError("a timed step gave logits that are not finite")
+
     def time_forward(self, steps: int) -> float:
         self.admit()
-        return self._time(self.forward, steps)
+        return seconds_a_step(self.forward, self.read, steps)
 
     def time_iteration(self, steps: int) -> float:
         """Seconds for a whole decode step: verifying, sampling with top-p 0.95 and drafting."""
         width = 1 + self.runner.sizes.num_speculative_tokens
         self.start_decoding()
-        return self._time(self.iterate, min(steps, GROWTH // width - 8))
+        return seconds_a_step(self.iterate, self.read, min(steps, GROWTH // width - 8))
 
     def start_decoding(self) -> None:
         self.admit()
@@ -122,17 +130,6 @@ class Workload:
     def _run(self, plan: StepPlan, bucket: Bucket, probe: Probe | None = None) -> Output | None:
         runs = lay_out(plan, bucket.tokens // bucket.requests)
         return self.runner.run(bucket, pack(plan, runs, bucket), probe)
-
-    def _time(self, launch: Callable[[], Output | None], steps: int) -> float:
-        def read(output: Output | None) -> None:
-            if output is None:
-                return
-            finite = np.asarray(own_copy(output.verdicts))[: self.requests, 1]
-            self.runner.check()
-            if not finite.all():
-                raise EngineError("a timed step gave logits that are not finite")
-
-        return seconds_a_step(launch, read, steps)
 
 
 def fill_caches(runner: Runner) -> None:

@@ -12,6 +12,7 @@ from glm_jax._src import ranks
 from glm_jax._src.bench import forward
 from glm_jax._src.bench.forward import Point
 from glm_jax._src.bench.report import write_report
+from glm_jax._src.bench.timing import time_in_turns
 from glm_jax._src.bench.tracing import newest_trace, recording
 from glm_jax._src.bench.workload import VERIFIED_TOKENS, Workload, verify_bucket
 from glm_jax._src.diagnostics import trace
@@ -23,7 +24,7 @@ from glm_jax._src.errors import ConfigError
 from glm_jax._src.ops.workspace import max_deferred_tokens
 from glm_jax._src.runner.placement import own_copy
 from glm_jax._src.runner.runner import Runner
-from glm_jax._src.step.step import Probe
+from glm_jax._src.step.step import Output, Probe
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     "xla": {"moe_finalize": "unfused", "disable_custom_all_reduce": True},
 }
 _TRACED_STEPS = 5
-_STEPS_A_ROUND = 4
+_TURNS_A_ROUND = 16
 
 
 def run(
@@ -138,7 +139,7 @@ def _compile(runner: Runner, points: list[Point]) -> None:
 def _compare(runner: Runner, point: Point, output: Path, rounds: int) -> Comparison | None:
     """Runs on every rank. Only rank 0 traces, and only it has a result."""
     # Timing comes first, since a profiler that has once been attached can slow later launches.
-    times = _time_in_turns(runner, point, rounds)
+    times = _time_variants(runner, point, rounds)
     folders = {
         name: Path("traces", f"{point.requests}x{point.context}-{name}") for name in _VARIANTS
     }
@@ -167,19 +168,19 @@ def _compare(runner: Runner, point: Point, output: Path, rounds: int) -> Compari
     return Comparison(*point, variants, Estimate.of_change(times["again"], times["unfused"]))
 
 
-def _time_in_turns(runner: Runner, point: Point, rounds: int) -> dict[str, list[float]]:
-    """Milliseconds a step in each round. Within a round all get the same tokens, in a new order."""
+def _time_variants(runner: Runner, point: Point, rounds: int) -> dict[str, list[float]]:
+    """Milliseconds a step in each round. All variants get the same tokens."""
     contestants = _VARIANTS | {"again": _VARIANTS["unfused"]}
     workloads = {name: Workload(runner, *point) for name in contestants}
-    times: dict[str, list[float]] = {name: [] for name in contestants}
-    steps = _STEPS_A_ROUND if _is_at_speed(runner) else 1
-    order = np.random.default_rng(0)
-    for _ in range(1 + rounds):
-        for name in order.permutation(list(contestants)):
-            runner.reconfigure(**contestants[name])
-            times[name].append(1e3 * workloads[name].time_forward(steps))
-    # The first round records the CUDA graphs.
-    return {name: each[1:] for name, each in times.items()}
+    workloads["fused"].admit()
+
+    def launch(name: str) -> Output | None:
+        runner.reconfigure(**contestants[name])
+        return workloads[name].forward()
+
+    turns = _TURNS_A_ROUND if _is_at_speed(runner) else 1
+    seconds = time_in_turns(list(contestants), launch, workloads["fused"].read, rounds, turns)
+    return {name: [1e3 * each for each in times] for name, times in seconds.items()}
 
 
 def _trace(runner: Runner, point: Point, name: str, folder: Path) -> list[np.ndarray]:
