@@ -1,5 +1,6 @@
 """Times JAX and torch code in the same way: many calls in one CUDA graph, by the wall clock."""
 
+import functools
 import importlib
 import importlib.metadata
 import statistics
@@ -10,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from glm_jax._src.ops import native
@@ -47,16 +49,17 @@ def check_close(what: str, actual: Any, expected: Any, bound: float = 0.01) -> N
 def time_jax(call: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> float:
     """Microseconds for `call(*one)`, over all of `arguments` in one executable.
 
-    `call` should return little. No two calls may have the same arguments, or XLA runs only one.
+    No two calls may have the same arguments, or XLA runs only one.
     """
-    # Donating the last results keeps every address stable, so the graph is replayed as it is.
-    step = jax.jit(
-        lambda last, arguments: [call(*one) for one in arguments],
-        donate_argnums=0,
-        keep_unused=True,
-    )
-    shapes = jax.eval_shape(step, None, arguments)
-    results = jax.device_put(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes))
+
+    # One value of each result keeps its call alive. Returning them all would cost the host more
+    # than a short kernel takes, and donating keeps the address stable for the graph's replay.
+    @functools.partial(jax.jit, donate_argnums=0, keep_unused=True)
+    def step(last: jax.Array, arguments: Sequence[tuple[Any, ...]]) -> jax.Array:
+        whole = [jax.lax.optimization_barrier(call(*one)) for one in arguments]
+        return jnp.stack([result.ravel()[0].astype(jnp.float32) for result in whole])
+
+    results = jnp.zeros(len(arguments), jnp.float32)
 
     def launch() -> None:
         nonlocal results

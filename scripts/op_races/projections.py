@@ -1,7 +1,8 @@
 """BF16 projections against cuBLAS. Calls rotate over 1 GB of weights, so none finds its own in L2.
 
 cuBLAS is called through torch, which spares it the microsecond that XLA adds to every call. XLA's
-own product, which is what ours replaces, is timed too.
+own product, which is what ours replaces, is timed too. Each runs alone here. In a step, ours also
+fetches its weights while the kernel before it runs.
 """
 
 import functools
