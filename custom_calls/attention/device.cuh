@@ -4,17 +4,14 @@
 #include <cstring>
 
 #include "attention/kernels.h"
+#include "common/device.cuh"
 #include "common/launch.cuh"
-#include "common/ptx.cuh"
 
 namespace glm::attention {
 
 inline constexpr unsigned kAllLanes = 0xffffffffu;
 // Stands for the logarithm of zero, and stays finite when subtracted from itself.
 inline constexpr float kLogZero = -1e30f;
-
-__host__ __device__ constexpr int CeilDiv(int a, int b) { return (a + b - 1) / b; }
-__host__ __device__ constexpr int RoundUp(int a, int b) { return CeilDiv(a, b) * b; }
 
 // Launches a kernel beside which the next one of the chain may start.
 template <typename Kernel, typename... Args>
@@ -29,11 +26,6 @@ __device__ __forceinline__ To BitCast(const From& from) {
   To to;
   memcpy(static_cast<void*>(&to), &from, sizeof to);
   return to;
-}
-
-template <typename T>
-__device__ __forceinline__ T Load(const void* address) {
-  return *static_cast<const T*>(address);
 }
 
 template <typename T>

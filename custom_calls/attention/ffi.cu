@@ -6,6 +6,7 @@
 
 #include "attention/kernels.h"
 #include "common/cuda_ffi.h"
+#include "linear/linear.h"
 
 #define GLM_LAUNCH(call) \
   if (const cudaError_t status = (call)) return ::glm::ToError(status, #call)
@@ -58,10 +59,10 @@ class Extras {
 
 // The first `depth` columns of `x`, times as many rows of `weights` as `out` has columns.
 template <typename Input>
-ProjectionParams Product(const Input& x, int depth, const ffi::AnyBuffer& weights,
-                         const ffi::AnyBuffer& out, int ring_kib) {
-  return {Size(x, 0), Size(out, 1),        depth,           Data<Bf16>(x),
-          Size(x, 1), Data<Bf16>(weights), Data<Bf16>(out), ring_kib};
+LinearArgs Product(const Input& x, int depth, const ffi::AnyBuffer& weights,
+                   const ffi::AnyBuffer& out, bool overlap, int stages) {
+  return {Data<Bf16>(x), Data<Bf16>(weights), Data<Bf16>(out),     Size(x, 0), Size(out, 1),
+          depth,         Size(x, 1),          LinearOutput::kBf16, overlap,    stages};
 }
 
 // Scores and selects for as many tokens at a time as the score buffer has rows.
@@ -125,7 +126,7 @@ ffi::Error Attention(cudaStream_t stream, Ints positions, Ints slots, Ints cache
   prepare.latents = PagesIn(*latents);
   prepare.absorbed = Data<Bf16>(*absorbed), prepare.query_scales = query_scales->typed_data();
 
-  ProjectionParams output = {};
+  LinearArgs output = {};
   auto take_products = [&](const ffi::AnyBuffer& down, const ffi::AnyBuffer& queries) {
     prepare.down = Data<Bf16>(down), prepare.down_stride = Size(down, 1);
     prepare.queries = Data<Bf16>(queries), prepare.query_stride = Size(queries, 1);
@@ -135,14 +136,14 @@ ffi::Error Attention(cudaStream_t stream, Ints positions, Ints slots, Ints cache
     const ffi::AnyBuffer query_weights = extras.Operand(), output_weights = extras.Operand();
     const ffi::AnyBuffer down = extras.Result(), queries = extras.Result();
     take_products(down, queries);
-    // Sizes measured on an H200. Many tokens need more room for the same depth of weights.
-    const bool many = count > kMaxProjectedTokens / 2;
-    const int first_ring = many ? 200 : 140, second_ring = indexes ? 200 : many ? 160 : 112;
+    // Stages as measured on an H200. Without the indexer's rows, both kernels fit side by side.
+    const bool many = count > kMaxLinearTokens / 2;
+    const int first_stages = indexes ? 4 : 3, second_stages = many ? 3 : indexes ? 4 : 5;
     GLM_LAUNCH(
-        LaunchProjection(Product(x, Size(x, 1), down_weights, down, first_ring), false, stream));
-    GLM_LAUNCH(LaunchProjection(Product(down, query_rank, query_weights, queries, second_ring),
-                                true, stream));
-    output = Product(*values, Size(*values, 1), output_weights, extras.Result(), 170);
+        LaunchLinear(Product(x, Size(x, 1), down_weights, down, false, first_stages), stream));
+    GLM_LAUNCH(LaunchLinear(Product(down, query_rank, query_weights, queries, true, second_stages),
+                            stream));
+    output = Product(*values, Size(*values, 1), output_weights, extras.Result(), true, 5);
   } else {
     const ffi::AnyBuffer down = extras.Operand(), queries = extras.Operand();
     take_products(down, queries);
@@ -173,12 +174,20 @@ ffi::Error Attention(cudaStream_t stream, Ints positions, Ints slots, Ints cache
   attend.latents = prepare.latents;
   attend.selection_is_ready = !indexes;
   attend.partials = PartialsIn(*partials, *log_sums);
+  if (projects) {
+    constexpr int kPieceValues = Upcoming::kPiece / sizeof(Bf16);
+    constexpr int kPieceRows = kPieceValues / kLatent;
+    attend.next = {prepare.kv_up + nope * kLatent, heads, prepare.value_width / kPieceRows,
+                   Size(kv_up, 1) / kPieceRows};
+    // An eighth of the output matrix, spread evenly over the blocks that will read it.
+    attend.after_next = {output.w, output.n * output.k / (8 * kPieceValues), 1, 8};
+  }
 
   GLM_LAUNCH(LaunchSparseAttention(attend, true, stream));
   GLM_LAUNCH(
       LaunchValues({attend.partials, nope, prepare.value_width, prepare.kv_up, Data<Bf16>(*values)},
                    true, stream));
-  if (projects) GLM_LAUNCH(LaunchProjection(output, true, stream));
+  if (projects) GLM_LAUNCH(LaunchLinear(output, stream));
   return ffi::Error::Success();
 }
 

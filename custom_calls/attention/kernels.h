@@ -1,4 +1,4 @@
-// The kernels of the attention block, in the order in which they run.
+// The kernels of the attention block, in the order in which they run, but for its projections.
 //
 // Each takes `overlap` (see LaunchShape). The first kernel of a handler never overlaps, so the
 // later ones may read weights and `Tokens` before they wait.
@@ -43,19 +43,6 @@ struct Tokens {
   const int* page_table;
   int table_pages;
 };
-
-// out[tokens, rows] = x[tokens, depth] times the transpose of weights[rows, depth].
-// It lets the next kernel start only once the one before has ended.
-inline constexpr int kMaxProjectedTokens = 32;
-struct ProjectionParams {
-  int tokens, rows, depth;  // `rows` is even and `depth` a multiple of 8.
-  const Bf16* x;
-  int x_stride;
-  const Bf16* weights;
-  Bf16* out;
-  int ring_kib;  // Shared memory for copies in flight. Less lets a neighbour in the chain start.
-};
-cudaError_t LaunchProjection(const ProjectionParams& params, bool overlap, cudaStream_t stream);
 
 // Norms, rotates and caches each token's keys, and turns its queries into absorbed form.
 // With `overlap`, only `queries` may still be in the making when it starts.
@@ -107,6 +94,12 @@ struct Partials {
   Bf16* outputs;    // [T, heads, splits, kLatent]
   float* log_sums;  // [T, heads, splits], base 2
 };
+// Weights that a later kernel reads: runs of `run_pieces` pieces, `stride` pieces apart.
+struct Upcoming {
+  static constexpr int kPiece = 4096;
+  const void* data;
+  int runs, run_pieces, stride;
+};
 struct SparseAttentionParams {
   const Bf16* queries;        // [T, heads, kKeyWidth]
   const float* query_scales;  // [T], or null
@@ -116,6 +109,8 @@ struct SparseAttentionParams {
   int topk;
   bool selection_is_ready;  // No kernel of this chain writes it.
   Partials partials;
+  // Attention leaves memory mostly idle, so it pulls some of these into L2. They may be empty.
+  Upcoming next, after_next;
 };
 cudaError_t LaunchSparseAttention(const SparseAttentionParams& params, bool overlap,
                                   cudaStream_t stream);

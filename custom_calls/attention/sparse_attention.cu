@@ -4,6 +4,7 @@
 // through three phases, each spread over all 16 warps, because in decode the time is that of the
 // longest warp: a warp scores 16 keys on a quarter of the columns, then takes the softmax of one
 // head, then sums 32 columns of the values. Four more warps fetch the tiles after the first.
+// They, or a single one where a run is one tile, then pull the next kernels' weights into L2.
 
 #include <algorithm>
 
@@ -111,6 +112,26 @@ __device__ __forceinline__ void FetchLaterTiles(Exchange& exchange, char* ring, 
     }
     __syncwarp();
     if (++stage == stages) stage = 0, lap ^= 1;
+  }
+}
+
+// Goes at about memory's own pace, for about as long as attention takes, however few the blocks.
+template <int kFetchers>
+__device__ __forceinline__ void PrefetchUpcoming(const SparseAttentionParams& p) {
+  constexpr int kTurns = 20, kCyclesATurn = 100;
+  const int block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+  const unsigned next_pieces = p.next.runs * p.next.run_pieces;
+  if (threadIdx.x % 32 != 0) return;
+#pragma unroll 1
+  for (int turn = threadIdx.x / 32 - kWarps; turn < kTurns; turn += kFetchers) {
+    unsigned piece = turn * gridDim.x * gridDim.y * gridDim.z + block;
+    const Upcoming weights = piece < next_pieces ? p.next : p.after_next;
+    if (piece >= next_pieces) piece -= next_pieces;
+    if (piece >= unsigned(weights.runs * weights.run_pieces)) return;
+    const unsigned at = piece / weights.run_pieces * weights.stride + piece % weights.run_pieces;
+    PrefetchL2Bulk(static_cast<const char*>(weights.data) + size_t(at) * Upcoming::kPiece,
+                   Upcoming::kPiece);
+    Pause(kCyclesATurn * kFetchers);
   }
 }
 
@@ -259,8 +280,9 @@ __device__ __forceinline__ void StoreHead(Bf16* to, const float (&output)[4][4],
   }
 }
 
-template <bool kFp8>
-__global__ void __launch_bounds__(kThreads + kFetchWarps * 32, 1)
+// Runs of one tile need fewer registers, which leaves room for the kernels before and after.
+template <bool kFp8, bool kOneTile>
+__global__ void __maxnreg__(kOneTile ? 64 : 96)
     SparseAttention(const SparseAttentionParams p, int run_tiles, int stages) {
   LetNextKernelStart();
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -274,13 +296,15 @@ __global__ void __launch_bounds__(kThreads + kFetchWarps * 32, 1)
     return __reduce_max_sync(kAllLanes, exchange.warp_tiles[lane % kWarps]);
   };
   if (warp >= kWarps) {
+    if (kOneTile) return PrefetchUpcoming<1>(p);
     if (warp == kWarps && lane < stages) {
       InitBarrier(exchange.landed + lane, kFetchWarps);
       InitBarrier(exchange.released + lane, 1);
     }
     FenceSharedForBulk();
     WaitForPreviousKernel();
-    return FetchLaterTiles<kFp8>(exchange, ring, p.latents.data, rows, count_tiles(), stages);
+    FetchLaterTiles<kFp8>(exchange, ring, p.latents.data, rows, count_tiles(), stages);
+    return PrefetchUpcoming<kFetchWarps>(p);
   }
 
   if (p.selection_is_ready) LoadRun(p, exchange, rows, run_tiles);
@@ -292,7 +316,7 @@ __global__ void __launch_bounds__(kThreads + kFetchWarps * 32, 1)
   if (!p.selection_is_ready) LoadRun(p, exchange, rows, run_tiles);
   GatherRows<kFp8>(ring, p.latents.data, rows, warp * 4);
   CommitCopies();
-  const int tiles = count_tiles();
+  const int tiles = kOneTile ? 1 : count_tiles();
 
   auto sync = [] { SyncSome(1, kThreads); };
   const float scale = p.scale * kLog2E * query_scale;
@@ -346,10 +370,10 @@ cudaError_t LaunchFor(const SparseAttentionParams& p, bool overlap, cudaStream_t
   const int stages = std::min(run_tiles, kFp8 ? kMaxStages : 2);
   const size_t shared =
       sizeof(Exchange) + run_tiles * kTileKeys * sizeof(int) + stages * kTileBytes<kFp8>;
-  const dim3 block(kThreads + (run_tiles > 1 ? kFetchWarps * 32 : 0));
+  const dim3 block(kThreads + (run_tiles > 1 ? kFetchWarps : 1) * 32);
   const dim3 grid(p.partials.splits, CeilDiv(p.partials.heads, kHeadTile), p.partials.tokens);
-  return LaunchLink(SparseAttention<kFp8>, {grid, block, shared, overlap}, stream, p, run_tiles,
-                    stages);
+  const auto kernel = run_tiles > 1 ? SparseAttention<kFp8, false> : SparseAttention<kFp8, true>;
+  return LaunchLink(kernel, {grid, block, shared, overlap}, stream, p, run_tiles, stages);
 }
 
 }  // namespace

@@ -90,6 +90,12 @@ __device__ __forceinline__ void Arrive(uint64_t* barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(SharedAddress(barrier)) : "memory");
 }
 
+// Arrives once this thread's earlier CopyAsync calls have landed.
+__device__ __forceinline__ void ArriveAfterCopies(uint64_t* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(SharedAddress(barrier))
+               : "memory");
+}
+
 // Arrives, and keeps the phase open until bulk copies have delivered `bytes`.
 __device__ __forceinline__ void ArriveExpecting(uint64_t* barrier, uint32_t bytes) {
   asm volatile(

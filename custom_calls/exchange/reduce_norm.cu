@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "common/device.cuh"
 #include "exchange/kernels.h"
 #include "exchange/reduce_norm_kernel.cuh"
 
@@ -33,8 +34,6 @@ Kernel KernelFor(bool is_float32, int ranks, bool in_cluster) {
   return is_float32 ? KernelOfType<float>(ranks, in_cluster)
                     : KernelOfType<__nv_bfloat16>(ranks, in_cluster);
 }
-
-int CeilDiv(int a, int b) { return (a + b - 1) / b; }
 
 }  // namespace
 

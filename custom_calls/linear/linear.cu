@@ -1,48 +1,150 @@
-// A block owns 16 or 32 rows of the weights: more for more tokens, which every block must read too.
-// Where that makes too few blocks to fill the GPU, a cluster of them splits K.
+// A block owns 24 to 64 rows of the weights, and streams them through a ring in shared memory. In
+// the middle of a chain it fills that ring while the kernels before it still run.
+
 #include <algorithm>
 
+#include "common/device.cuh"
 #include "common/launch.cuh"
-#include "linear/device.cuh"
 #include "linear/linear.h"
 
 namespace glm {
 namespace {
 
-constexpr int kThreads = 256, kWarps = kThreads / 32;
-constexpr int kMaxCluster = 8;
+// This many warps multiply, and as many more copy: issuing a copy stalls while memory is busy.
+constexpr int kWarps = 4;
+constexpr int kThreads = 2 * kWarps * 32;
+// Columns of a stage, in which the block's rows of weights come first and then the tokens.
+constexpr int kStep = 256;
+constexpr int kRowBytes = kStep * sizeof(__nv_bfloat16);
+constexpr int kMaxStages = 8;
+// The next kernel starts this many steps before the end, so that its copies keep memory busy.
+constexpr int kHandOverSteps = 6;
 
-// A stage holds 16 KB of weights, of which each warp takes two pieces of 16 rows x 32 columns.
-template <int kRowCount, int kTokenTileCount>
-struct Geometry {
-  static constexpr int kRows = kRowCount, kStep = 8192 / kRows, kRowBytes = 2 * kStep;
-  static constexpr int kTokenTiles = kTokenTileCount, kTokens = 8 * kTokenTiles;
-  static constexpr int kStageBytes = (kRows + kTokens) * kRowBytes;
-  static constexpr int kWarpTiles = kRows / 16, kWarpSlices = 2 / kWarpTiles;
-  static constexpr int kSumStride = kRows + 4;
-
-  // Odd rows swap neighbouring runs of 64 bytes, so that a fragment load meets no bank twice.
-  static __device__ int Offset(int row, int piece) {
-    return row * kRowBytes + (piece ^ (row & 1) << 2) * 16;
-  }
+// Followed by the inbox of a cluster, then the stages.
+struct alignas(128) Barriers {
+  uint64_t landed[kMaxStages], released[kMaxStages], received;
 };
 
 struct Plan {
-  int splits, stages;
-  // A barrier and the inbox for the cluster's partial sums follow the stages.
-  int inbox_offset;
-  // Pairs of neighbouring results that each block of the cluster adds up.
-  int share;
+  int block_rows, steps, stages, stage_bytes, hand_over;
 };
 
-__device__ __forceinline__ void WaitForOldestStage(int stages) {
-  if (stages == 2) return WaitForCopies<0>();
-  if (stages == 3) return WaitForCopies<1>();
-  WaitForCopies<2>();
+struct Ring {
+  int stage = 0;
+  unsigned lap = 0;
+
+  __device__ __forceinline__ void Advance(const Plan& plan) {
+    if (++stage == plan.stages) stage = 0, lap ^= 1;
+  }
+};
+
+// Rows permute their 16-byte pieces, so that ldmatrix meets no bank twice.
+__device__ __forceinline__ int PieceOffset(int row, int piece) {
+  return row * kRowBytes + (piece ^ row % 8) * 16;
+}
+
+// Copies one step's columns of `rows` rows, and pads them with zeros to `space`, which is
+// `kMostRows` or eight fewer. Each warp takes two rows of every eight. A branch for each copy would
+// cost more than the copy.
+template <int kMostRows>
+struct RowCopier {
+  const __nv_bfloat16* first;
+  int stride, depth, rows, space;
+
+  __device__ __forceinline__ void Copy(char* stage, int column) const {
+    const int warp = threadIdx.x / 32 % kWarps, lane = threadIdx.x % 32;
+    const __nv_bfloat16* from = first + warp * stride + column + lane * 8;
+    char* to[2] = {stage + PieceOffset(warp, lane), stage + PieceOffset(warp + kWarps, lane)};
+    const int filled = column + lane * 8 < depth ? rows - warp : 0;
+#pragma unroll
+    for (int row = 0; row < kMostRows; row += 8) {
+      if (row == kMostRows - 8 && row >= space) break;
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        CopyAsync16(to[i], from, row + i * kWarps < filled);
+        to[i] += 8 * kRowBytes, from += kWarps * stride;
+      }
+    }
+  }
+};
+
+template <int kRows, int kTokens>
+__device__ __forceinline__ void CopyStages(const LinearArgs& args, const Plan& plan,
+                                           Barriers& barriers, char* stages) {
+  const int first_row = blockIdx.y * plan.block_rows;
+  const RowCopier<kRows> weights = {args.w + size_t(first_row) * args.k, args.k, args.k,
+                                    min(plan.block_rows, args.n - first_row), plan.block_rows};
+  const RowCopier<kTokens> tokens = {args.x, args.x_stride, args.k, args.tokens, kTokens};
+  // Blocks start at different columns. In step with each other, they would all ask for the same
+  // tokens, and for weights a power of two apart.
+  const int first_step = blockIdx.y % plan.steps;
+  auto column_of = [&](int step) {
+    step += first_step;
+    return (blockIdx.x * plan.steps + (step < plan.steps ? step : step - plan.steps)) * kStep;
+  };
+
+  const int early = args.overlap ? plan.stages : 0;
+#pragma unroll 1
+  for (int step = 0; step < early; ++step) {
+    // Three stages at a time: a burst would delay the loads that earlier kernels are waiting for.
+    WaitForCopies<2>();
+    weights.Copy(stages + step * plan.stage_bytes, column_of(step));
+    CommitCopies();
+  }
+  WaitForPreviousKernel();
+  Ring ring;
+#pragma unroll 1
+  for (int step = 0; step < plan.steps; ++step, ring.Advance(plan)) {
+    char* stage = stages + ring.stage * plan.stage_bytes;
+    WaitForPhase(barriers.released + ring.stage, ring.lap ^ 1);
+    if (step >= early) weights.Copy(stage, column_of(step));
+    tokens.Copy(stage + plan.block_rows * kRowBytes, column_of(step));
+    ArriveAfterCopies(barriers.landed + ring.stage);
+  }
+}
+
+// A warp takes a quarter of each stage's columns. Rows past the block's own give sums that no one
+// reads.
+template <int kRowTiles, int kTokenTiles>
+__device__ __forceinline__ void MultiplyStages(float (&sums)[kRowTiles][kTokenTiles][4],
+                                               const Plan& plan, Barriers& barriers,
+                                               const char* stages) {
+  constexpr int kWarpPieces = kStep / 8 / kWarps;
+  const int lane = threadIdx.x % 32, first_piece = threadIdx.x / 32 * kWarpPieces;
+  WaitForPreviousKernel();
+  Ring ring;
+#pragma unroll 1
+  for (int step = 0; step < plan.steps; ++step, ring.Advance(plan)) {
+    const char* weights = stages + ring.stage * plan.stage_bytes;
+    const char* tokens = weights + plan.block_rows * kRowBytes;
+    WaitForPhase(barriers.landed + ring.stage, ring.lap);
+    if (step == plan.hand_over) LetNextKernelStart();
+#pragma unroll
+    for (int piece = 0; piece < kWarpPieces; piece += 4) {
+      uint32_t x[kTokenTiles][4];
+#pragma unroll
+      for (int j = 0; j < kTokenTiles; ++j) {
+        LoadMatrices(x[j], tokens + j * 8 * kRowBytes +
+                               PieceOffset(lane % 8, first_piece + piece + lane / 8));
+      }
+#pragma unroll
+      for (int half = 0; half < 4; half += 2) {
+#pragma unroll
+        for (int i = 0; i < kRowTiles; ++i) {
+          uint32_t w[4];
+          LoadMatrices(w, weights + i * 16 * kRowBytes +
+                              PieceOffset(lane % 16, first_piece + piece + half + lane / 16));
+#pragma unroll
+          for (int j = 0; j < kTokenTiles; ++j) MmaBf16(sums[i][j], w, x[j][half], x[j][half + 1]);
+        }
+      }
+    }
+    __syncwarp();
+    if (lane == 0) Arrive(barriers.released + ring.stage);
+  }
 }
 
 __device__ __forceinline__ void StorePair(const LinearArgs& args, int token, int row, float2 sum) {
-  if (row >= args.n) return;
   const size_t first = size_t(token) * args.n;
   if (args.output == LinearOutput::kSwiGlu) {
     static_cast<__nv_bfloat16*>(args.out)[(first + row) / 2] =
@@ -58,193 +160,114 @@ __device__ __forceinline__ void StorePair(const LinearArgs& args, int token, int
   }
 }
 
-// Adds up `sums` [kWarps, kTokens, kSumStride] over the warps, then over the cluster.
-template <typename G>
-__device__ __forceinline__ void ReduceAndStore(const LinearArgs& args, const Plan& plan,
-                                               const float* sums, uint64_t* arrived, int owned) {
-  constexpr int kPairs = G::kRows / 2;
-  const int split = blockIdx.x, first_row = blockIdx.y * G::kRows;
-  float2* inbox = reinterpret_cast<float2*>(arrived + 1);
-  if (plan.splits > 1) WaitForClusterStart();
-  for (int pair = threadIdx.x; pair < args.tokens * kPairs; pair += kThreads) {
-    const int token = pair / kPairs, row = pair % kPairs * 2;
-    float2 sum = {0, 0};
-#pragma unroll
-    for (int part = 0; part < kWarps; ++part) {
-      const float2 term = *reinterpret_cast<const float2*>(
-          sums + (part * G::kTokens + token) * G::kSumStride + row);
-      sum.x += term.x, sum.y += term.y;
-    }
-    if (plan.splits == 1) {
-      StorePair(args, token, first_row + row, sum);
-    } else {
-      SendPair(inbox + split * plan.share + pair % plan.share, sum, arrived, pair / plan.share);
-    }
+// Two blocks of a cluster may split the depth. The second then sends its sums to the first.
+template <int kRowTiles, int kTokenTiles>
+__global__ void __launch_bounds__(kThreads, 2)
+    LinearKernel(const LinearArgs args, const Plan plan) {
+  constexpr int kRows = 16 * kRowTiles, kTokens = 8 * kTokenTiles, kSumStride = kRows + 4;
+  Barriers& barriers = *SharedMemory<Barriers>();
+  float2* const inbox = reinterpret_cast<float2*>(&barriers + 1);
+  char* const stages = reinterpret_cast<char*>(inbox + (gridDim.x - 1) * kTokens * kRows / 2);
+  if (threadIdx.x < kMaxStages) {
+    InitBarrier(barriers.landed + threadIdx.x, kWarps * 32);
+    InitBarrier(barriers.released + threadIdx.x, kWarps);
   }
-  if (plan.splits == 1) return;
-  WaitForPhase(arrived, 0);
-  for (int i = threadIdx.x; i < owned; i += kThreads) {
-    float2 sum = {0, 0};
-#pragma unroll
-    for (int source = 0; source < kMaxCluster; ++source) {
-      if (source >= plan.splits) continue;
-      const float2 term = inbox[source * plan.share + i];
-      sum.x += term.x, sum.y += term.y;
-    }
-    const int pair = split * plan.share + i;
-    StorePair(args, pair / kPairs, first_row + pair % kPairs * 2, sum);
-  }
-}
-
-// The weights are the MMA's 16-row operand, and tiles of 8 tokens the other. A lane takes 8
-// neighbouring columns of both; the sum does not mind their order.
-template <typename G>
-__device__ __forceinline__ void MultiplyStage(const char* stage, int warp,
-                                              float (&sums)[G::kWarpTiles][G::kTokenTiles][4]) {
-  const int group = threadIdx.x % 32 / 4, quad = threadIdx.x % 4;
-#pragma unroll
-  for (int slice = 0; slice < G::kWarpSlices; ++slice) {
-    const char* mine = stage + G::Offset(group, (warp * G::kWarpSlices + slice) * 4 + quad);
-    auto load = [&](int row) { return *reinterpret_cast<const uint4*>(mine + row * G::kRowBytes); };
-    uint32_t a[G::kWarpTiles][2][4];
-#pragma unroll
-    for (int i = 0; i < 2 * G::kWarpTiles; ++i) {
-      const uint4 w = load(i * 8);
-      a[i / 2][0][i % 2] = w.x, a[i / 2][0][2 + i % 2] = w.y;
-      a[i / 2][1][i % 2] = w.z, a[i / 2][1][2 + i % 2] = w.w;
-    }
-#pragma unroll
-    for (int j = 0; j < G::kTokenTiles; ++j) {
-      const uint4 x = load(G::kRows + j * 8);
-#pragma unroll
-      for (int tile = 0; tile < G::kWarpTiles; ++tile) {
-        MmaBf16(sums[tile][j], a[tile][0], x.x, x.y);
-        MmaBf16(sums[tile][j], a[tile][1], x.z, x.w);
-      }
-    }
-  }
-}
-
-template <typename G>
-__global__ __launch_bounds__(kThreads) void LinearKernel(const LinearArgs args, const Plan plan) {
-  constexpr int kPieces = G::kRowBytes / 16, kRowsAPass = kThreads / kPieces;
-  char* const shared = SharedMemory();
-  const int all_steps = CeilDiv(args.k, G::kStep), first_row = blockIdx.y * G::kRows;
-  const int first_step = blockIdx.x * all_steps / plan.splits;
-  const int steps = (blockIdx.x + 1) * all_steps / plan.splits - first_step;
-  const int copy_row = threadIdx.x / kPieces, copy_piece = threadIdx.x % kPieces;
-  char* const copy_target = shared + G::Offset(copy_row, copy_piece);
-
-  auto copy_weights = [&](int step, int stage) {
-    const int column = (first_step + step) * G::kStep + copy_piece * 8;
-#pragma unroll
-    for (int row = 0; row < G::kRows; row += kRowsAPass) {
-      const bool inside = first_row + copy_row + row < args.n && column < args.k;
-      CopyAsync16(copy_target + stage * G::kStageBytes + row * G::kRowBytes,
-                  args.w + (inside ? size_t(first_row + copy_row + row) * args.k + column : 0),
-                  inside);
-    }
-  };
-  auto copy_tokens = [&](int step, int stage) {
-    const int column = (first_step + step) * G::kStep + copy_piece * 8;
-#pragma unroll
-    for (int token = 0; token < G::kTokens; token += kRowsAPass) {
-      if (copy_row + token >= args.tokens) continue;
-      CopyAsync16(copy_target + stage * G::kStageBytes + (G::kRows + token) * G::kRowBytes,
-                  args.x + (column < args.k ? (copy_row + token) * args.k + column : 0),
-                  column < args.k);
-    }
-  };
-
-  LetNextKernelStart();
-  const int lead = plan.stages - 1;
-  for (int step = 0; step < lead; ++step) {
-    if (step < steps) copy_weights(step, step);
-    if (args.overlap) continue;
-    if (step < steps) copy_tokens(step, step);
-    CommitCopies();
-  }
-  uint64_t* const arrived = reinterpret_cast<uint64_t*>(shared + plan.inbox_offset);
-  const int owned =
-      max(0, min(plan.share, args.tokens * G::kRows / 2 - int(blockIdx.x) * plan.share));
-  if (plan.splits > 1) {
-    if (threadIdx.x == 0) {
-      InitBarrier(arrived, 1);
-      ArriveExpecting(arrived, owned * plan.splits * sizeof(float2));
+  if (gridDim.x > 1) {
+    if (threadIdx.x == 0 && blockIdx.x == 0) {
+      InitBarrier(&barriers.received, 1);
+      ArriveExpecting(&barriers.received, args.tokens * kRows * sizeof(float));
     }
     AnnounceStart();
   }
-  if (args.overlap) {
-    WaitForPreviousKernel();
-    for (int step = 0; step < lead; ++step) {
-      if (step < steps) copy_tokens(step, step);
-      CommitCopies();
-    }
-  }
-
-  float sums[G::kWarpTiles][G::kTokenTiles][4] = {};
-  const int warp = threadIdx.x / 32;
-  for (int step = 0, stage = 0, free_stage = lead; step < steps; ++step) {
-    WaitForOldestStage(plan.stages);
-    __syncthreads();
-    if (step + lead < steps) {
-      copy_weights(step + lead, free_stage);
-      copy_tokens(step + lead, free_stage);
-    }
-    CommitCopies();
-    MultiplyStage<G>(shared + stage * G::kStageBytes, warp, sums);
-    free_stage = stage;
-    stage = stage == lead ? 0 : stage + 1;
-  }
-
   __syncthreads();
-  float* const block_sums = SharedMemory<float>();
+
+  float* const parts = reinterpret_cast<float*>(stages);
+  if (const int warp = threadIdx.x / 32, lane = threadIdx.x % 32; warp >= kWarps) {
+    CopyStages<kRows, kTokens>(args, plan, barriers, stages);
+  } else {
+    float sums[kRowTiles][kTokenTiles][4] = {};
+    MultiplyStages(sums, plan, barriers, stages);
+    SyncSome(1, kWarps * 32);
 #pragma unroll
-  for (int j = 0; j < G::kTokenTiles; ++j) {
-#pragma unroll
-    for (int i = 0; i < 4 * G::kWarpTiles; ++i) {
-      const int token = j * 8 + threadIdx.x % 4 * 2 + i % 2;
-      const int row = i / 2 * 8 + threadIdx.x % 32 / 4;
-      block_sums[(warp * G::kTokens + token) * G::kSumStride + row] = sums[i / 4][j][i % 4];
+    for (int i = 0; i < kRowTiles * kTokenTiles * 4; ++i) {
+      const int row_tile = i / 4 / kTokenTiles, token_tile = i / 4 % kTokenTiles;
+      const int row = 16 * row_tile + i % 4 / 2 * 8 + lane / 4;
+      const int token = 8 * token_tile + lane % 4 * 2 + i % 2;
+      parts[(warp * kTokens + token) * kSumStride + row] = sums[row_tile][token_tile][i % 4];
     }
   }
   __syncthreads();
-  ReduceAndStore<G>(args, plan, block_sums, arrived, owned);
+
+  if (gridDim.x > 1) WaitForClusterStart();
+  const int first_row = blockIdx.y * plan.block_rows;
+  for (int i = threadIdx.x; i < args.tokens * kRows / 2; i += kThreads) {
+    const int token = i / (kRows / 2), row = i % (kRows / 2) * 2;
+    float2 sum = {};
+#pragma unroll
+    for (int other = 0; other < kWarps; ++other) {
+      const float2 term = Load<float2>(parts + (other * kTokens + token) * kSumStride + row);
+      sum.x += term.x, sum.y += term.y;
+    }
+    if (blockIdx.x == 1) {
+      SendPair(inbox + i, sum, &barriers.received, 0);
+      continue;
+    }
+    if (gridDim.x > 1) {
+      WaitForPhase(&barriers.received, 0);
+      sum.x += inbox[i].x, sum.y += inbox[i].y;
+    }
+    if (row < plan.block_rows && first_row + row < args.n)
+      StorePair(args, token, first_row + row, sum);
+  }
 }
 
-template <int kRows, int kTokenTiles>
-cudaError_t LaunchFor(const LinearArgs& args, cudaStream_t stream) {
-  using G = Geometry<kRows, kTokenTiles>;
-  const int groups = CeilDiv(args.n, kRows), steps = CeilDiv(args.k, G::kStep);
-  const int sms = SmCount();
-
-  // Two or three blocks share an SM. There is room for a fourth stage only beside few tokens.
+template <int kRowTiles, int kTokenTiles>
+cudaError_t LaunchFor(const LinearArgs& args, unsigned splits, cudaStream_t stream) {
+  constexpr int kRows = 16 * kRowTiles, kTokens = 8 * kTokenTiles;
+  constexpr int kPartBytes = kWarps * kTokens * (kRows + 4) * sizeof(float);
   Plan plan;
-  plan.splits = std::clamp(sms * 3 / 2 / groups, 1, std::min(kMaxCluster, CeilDiv(steps, 2)));
-  const int stages = G::kTokens <= 16 && groups <= 2 * sms ? 4 : 3;
-  plan.stages = std::min(stages, CeilDiv(steps, plan.splits) + 1);
-  plan.share = CeilDiv(args.tokens * kRows / 2, plan.splits);
-  plan.inbox_offset =
-      std::max(plan.stages * G::kStageBytes, kWarps * G::kTokens * G::kSumStride * 4);
-  const int inbox_bytes = plan.splits > 1 ? (1 + plan.share * plan.splits) * sizeof(float2) : 0;
-
-  LaunchShape shape{dim3(plan.splits, groups), kThreads, size_t(plan.inbox_offset + inbox_bytes)};
-  shape.overlap = args.overlap;
-  shape.cluster = plan.splits;
+  // Leaving half a tile empty can bring more multiprocessors to bear.
+  plan.block_rows = std::clamp(RoundUp(CeilDiv(args.n, SmCount() / splits), 8), kRows - 8, kRows);
+  plan.steps = CeilDiv(CeilDiv(args.k, kStep), splits);
+  plan.stage_bytes = (plan.block_rows + kTokens) * kRowBytes;
+  const dim3 grid(splits, CeilDiv(args.n, plan.block_rows));
+  // With more blocks than multiprocessors two share one, and each covers the other's start and end.
+  const int ring_bytes = (int(grid.y) > SmCount() ? 108 : 200) * 1024;
+  plan.stages = std::min({args.stages, plan.steps, kMaxStages, ring_bytes / plan.stage_bytes});
+  plan.hand_over = args.overlap ? 0 : std::max(plan.steps - kHandOverSteps, 0);
+  const size_t inbox_bytes = (splits - 1) * kTokens * kRows * sizeof(float);
+  const size_t shared =
+      sizeof(Barriers) + inbox_bytes + std::max(plan.stages * plan.stage_bytes, kPartBytes);
+  LaunchShape shape{grid, kThreads, shared, args.overlap, splits};
   shape.leave_shared = true;
-  return Launch(LinearKernel<G>, shape, stream, args, plan);
+  return Launch(LinearKernel<kRowTiles, kTokenTiles>, shape, stream, args, plan);
+}
+
+template <int kRowTiles>
+cudaError_t LaunchForRows(const LinearArgs& args, unsigned splits, cudaStream_t stream) {
+  if (args.tokens <= 8) return LaunchFor<kRowTiles, 1>(args, splits, stream);
+  if (args.tokens <= 16) return LaunchFor<kRowTiles, 2>(args, splits, stream);
+  return LaunchFor<kRowTiles, 4>(args, splits, stream);
 }
 
 }  // namespace
 
 cudaError_t LaunchLinear(const LinearArgs& args, cudaStream_t stream) {
-  if (args.tokens < 1 || args.tokens > kMaxLinearTokens || args.n < 1 || args.k < 64 ||
-      args.k % 64) {
+  if (args.tokens < 1 || args.tokens > kMaxLinearTokens || args.n < 1 || args.k < 8 || args.k % 8) {
     return cudaErrorInvalidValue;
   }
-  if (args.tokens <= 8) return LaunchFor<16, 1>(args, stream);
-  if (args.tokens <= 16) return LaunchFor<32, 2>(args, stream);
-  return LaunchFor<32, 4>(args, stream);
+  // As many blocks as there can be with a multiprocessor each.
+  const int limit = SmCount();
+  int row_tiles = 4, splits = 1, most = 0;
+  for (int parts = 1; parts <= (args.k > kStep ? 2 : 1); ++parts) {
+    for (int tiles = 2; tiles <= 4; ++tiles) {
+      const int blocks = parts * CeilDiv(args.n, 16 * tiles);
+      if (blocks > most && blocks <= limit) row_tiles = tiles, splits = parts, most = blocks;
+    }
+  }
+  if (row_tiles == 2) return LaunchForRows<2>(args, splits, stream);
+  if (row_tiles == 3) return LaunchForRows<3>(args, splits, stream);
+  return LaunchForRows<4>(args, splits, stream);
 }
 
 }  // namespace glm

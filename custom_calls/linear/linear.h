@@ -16,16 +16,18 @@ enum class LinearOutput {
 };
 
 // out[tokens, n] = x[tokens, k] times the transpose of w[n, k], summed in FP32 in a fixed order.
-// `k` is a multiple of 64, and the rows of `x` are 16-byte aligned.
+// `k` is a multiple of 8, and the rows of `x` are 16-byte aligned and `x_stride` values apart.
 struct LinearArgs {
   const __nv_bfloat16* x;
   const __nv_bfloat16* w;
   void* out;
-  int tokens, n, k;
+  int tokens, n, k, x_stride;
   LinearOutput output = LinearOutput::kBf16;
   // Chains with PDL: weights are fetched while the previous kernel runs; `x` and `out` wait for it.
-  // Either way the next kernel may start early, and must wait before it reads `out`.
+  // Either way the next kernel may start once the previous has ended, and must wait for `out`.
   bool overlap = false;
+  // Of 256 columns each, in shared memory. Fewer let a neighbour in the chain start.
+  int stages = 3;
 };
 
 cudaError_t LaunchLinear(const LinearArgs& args, cudaStream_t stream);

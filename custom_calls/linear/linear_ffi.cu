@@ -17,7 +17,8 @@ LinearArgs Describe(const Matrix& x, const Matrix& w, void* out) {
           out,
           int(x.dimensions()[0]),
           int(w.dimensions()[0]),
-          int(w.dimensions()[1])};
+          int(w.dimensions()[1]),
+          int(x.dimensions()[1])};
 }
 
 ffi::Error Linear(cudaStream_t stream, Matrix x, Matrix w, ffi::Result<ffi::AnyBuffer> out) {

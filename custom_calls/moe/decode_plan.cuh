@@ -2,7 +2,7 @@
 // quicker than one more kernel that would do it for all.
 #pragma once
 
-#include "linear/device.cuh"
+#include "common/device.cuh"
 #include "moe/scan.cuh"
 
 namespace glm::moe {

@@ -1,7 +1,7 @@
 // The routed experts for many tokens: routes are grouped by expert into tiles of 64 rows, and a
 // grouped GEMM runs twice. Weights are decoded in registers, once for each tile.
+#include "common/device.cuh"
 #include "common/launch.cuh"
-#include "linear/device.cuh"
 #include "moe/formats.cuh"
 #include "moe/scan.cuh"
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "common/device.cuh"
 #include "common/launch.cuh"
-#include "linear/device.cuh"
 #include "moe/formats.cuh"
 #include "moe/select.cuh"
 

@@ -15,10 +15,12 @@
 
 #undef __shared__
 #undef __launch_bounds__
+#undef __maxnreg__
 #undef __grid_constant__
 // One copy serves the running cluster, so a kernel with clusters must use dynamic shared memory.
 #define __shared__ static thread_local
 #define __launch_bounds__(...)
+#define __maxnreg__(...)
 #define __grid_constant__
 #define threadIdx (::glm::emulator::Here().thread_index)
 #define blockIdx (::glm::emulator::Here().block_index)

@@ -23,9 +23,11 @@ def normal(seed, rows, columns, scale=1.0):
     ("tokens", "n", "k"),
     [
         emulated(1, 8, 64),
-        emulated(5, 72, 1344),  # a cluster, a half-empty last step and a ragged last group of rows
+        emulated(5, 72, 1344),  # a cluster, a short last step and a ragged last group of rows
         emulated(13, 9, 448),
         emulated(28, 64, 192),
+        emulated(9, 2624, 2048),  # half-empty tiles, and a ring that wraps
+        emulated(17, 9000, 832),  # more blocks than multiprocessors
         (4, 2624, 6144),
         (28, 2784, 6144),
         (12, 4096, 2048),

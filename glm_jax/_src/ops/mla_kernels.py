@@ -9,7 +9,7 @@ import numpy as np
 from glm_jax._src.config import PAGE_SIZE, ModelConfig
 from glm_jax._src.errors import KernelUnavailableError
 from glm_jax._src.ops import native
-from glm_jax._src.ops.linear import require_bfloat16
+from glm_jax._src.ops.linear import MAX_KERNEL_TOKENS, require_bfloat16
 from glm_jax._src.ops.mla_weights import INDEX_KEY_NORM_EPS, AttentionWeights
 from glm_jax._src.ops.paged_cache import LayerCache, TokenBatch
 from glm_jax._src.ops.rope import turns_per_position
@@ -21,7 +21,6 @@ _FIXED_SIZES = {
     "index_n_heads": 32,
     "index_head_dim": 128,
 }
-_PROJECTED_TOKENS = 32
 # Scores are kept for this many tokens at a time, and fewer where that would pass the limit.
 _SCORED_TOKENS = 512
 _SCORE_BYTES = 1 << 30
@@ -76,7 +75,7 @@ def attention_block(
         raise KernelUnavailableError("the attention kernels need a bfloat16 or fp8 cache")
     indexes = selection is None
     # Few tokens are projected inside the call, so that every kernel overlaps the one before it.
-    projects = count <= _PROJECTED_TOKENS
+    projects = count <= MAX_KERNEL_TOKENS
 
     operands = [tokens.positions, tokens.slots, tokens.cache_rows, tokens.page_table]
     operands += [weights.kv_up, weights.norms, cache.latents]

@@ -1,18 +1,10 @@
 // Stands in for custom_calls/common/launch.cuh.
 #pragma once
 
+#include "common/launch_shape.h"
 #include "intrinsics.h"
 
 namespace glm {
-
-struct LaunchShape {
-  dim3 grid;
-  dim3 block;
-  size_t shared_bytes = 0;
-  bool overlap = false;
-  unsigned cluster = 1;
-  bool leave_shared = false;
-};
 
 inline int SmCount() { return 132; }
 

@@ -60,6 +60,11 @@ inline void InitBarrier(uint64_t* barrier, unsigned arrivals) {
   *reinterpret_cast<emulator::PhaseBarrier*>(barrier) = {0, arrivals, arrivals, 0};
 }
 inline void Arrive(uint64_t* barrier) { emulator::UpdateBarrier(barrier, 1, 0); }
+inline void ArriveAfterCopies(uint64_t* barrier) {
+  CommitCopies();
+  WaitForCopies<0>();
+  Arrive(barrier);
+}
 inline void ArriveExpecting(uint64_t* barrier, uint32_t bytes) {
   emulator::UpdateBarrier(barrier, 1, bytes);
 }
