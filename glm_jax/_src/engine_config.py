@@ -7,6 +7,7 @@ from typing import Literal, get_args, get_origin
 from glm_jax._src.errors import ConfigError
 
 MAX_SPECULATIVE_TOKENS = 5
+GIB = 2**30
 
 
 @dataclasses.dataclass(frozen=True)

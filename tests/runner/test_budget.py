@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from glm_jax._src.engine_config import EngineConfig
+from glm_jax._src.engine_config import GIB, EngineConfig
 from glm_jax._src.errors import ConfigError
 from glm_jax._src.plan import Chunk, Sizes, StepPlan
 from glm_jax._src.runner.buckets import make_buckets, pick_bucket
-from glm_jax._src.runner.budget import GIB, plan_budget
+from glm_jax._src.runner.budget import plan_budget
 from glm_jax._src.runner.layout import Layout
 
 MODEL = Path(__file__).parents[2] / "scripts" / "glm-5.2-nvfp4"

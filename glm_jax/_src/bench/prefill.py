@@ -16,11 +16,10 @@ from glm_jax._src.bench.forward import (
 )
 from glm_jax._src.bench.report import format_table, write_report
 from glm_jax._src.bench.workload import Workload
-from glm_jax._src.engine_config import EngineConfig
+from glm_jax._src.engine_config import GIB, EngineConfig
 from glm_jax._src.errors import ConfigError, EngineError
 from glm_jax._src.plan import Chunk, StepPlan
 from glm_jax._src.runner.buckets import pick_bucket
-from glm_jax._src.runner.budget import GIB
 from glm_jax._src.runner.runner import Runner
 
 

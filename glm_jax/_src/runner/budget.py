@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from glm_jax._src.config import PAGE_SIZE
-from glm_jax._src.engine_config import EngineConfig
+from glm_jax._src.engine_config import GIB, EngineConfig
 from glm_jax._src.errors import ConfigError
 from glm_jax._src.model.decoder import Span
 from glm_jax._src.plan import Sizes
@@ -20,7 +20,6 @@ from glm_jax._src.step.scoring import ROWS_A_CALL
 
 logger = logging.getLogger(__name__)
 
-GIB = 2**30
 _CPU_CACHE_BYTES = GIB
 # A small model need not fill a large GPU: this many full contexts a slot is plenty to reuse.
 _CONTEXTS_A_SLOT = 4

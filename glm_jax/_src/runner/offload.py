@@ -28,7 +28,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
 
 from glm_jax._src.config import PAGE_SIZE
-from glm_jax._src.engine_config import EngineConfig
+from glm_jax._src.engine_config import GIB, EngineConfig
 from glm_jax._src.errors import ConfigError, EngineError
 from glm_jax._src.page_moves import PageMoves
 from glm_jax._src.runner.host_memory import Copy, HostMemory, copy_stream
@@ -39,7 +39,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-GIB = 2**30
 # Device memory to set aside: two batches coming in, two going out, and one of temporaries.
 STAGING_BYTES = GIB
 _BATCH_BYTES = STAGING_BYTES // 5

@@ -15,14 +15,14 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 from tqdm import tqdm
 
-from glm_jax._src.engine_config import EngineConfig
+from glm_jax._src.engine_config import GIB, EngineConfig
 from glm_jax._src.model.execution import Execution
 from glm_jax._src.ops.workspace import Workspace
 from glm_jax._src.page_moves import PageMoves
 from glm_jax._src.plan import Admission, StepPlan
 from glm_jax._src.runner import execution as choices
 from glm_jax._src.runner.buckets import make_buckets, pick_bucket
-from glm_jax._src.runner.budget import GIB, available_bytes, plan_budget
+from glm_jax._src.runner.budget import available_bytes, plan_budget
 from glm_jax._src.runner.layout import Layout
 from glm_jax._src.runner.offload import HostOffload, open_offload
 from glm_jax._src.runner.pending import PendingStep
