@@ -46,10 +46,6 @@ __device__ __forceinline__ uint4 LoadStreaming(const void* address) {
   return value;
 }
 
-__device__ __forceinline__ void PrefetchL2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 // Address and size are multiples of 16.
 __device__ __forceinline__ void PrefetchL2Bulk(const void* address, uint32_t bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
@@ -207,16 +203,6 @@ __device__ __forceinline__ uint32_t TransposeMatrix(uint32_t pair) {
 
 // Clusters.
 
-__device__ __forceinline__ unsigned ClusterRank() {
-  unsigned rank;
-  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-  return rank;
-}
-
-__device__ __forceinline__ void ClusterSync() {
-  asm volatile("barrier.cluster.arrive.release;\nbarrier.cluster.wait.acquire;" ::: "memory");
-}
-
 // A cluster barrier in two halves, which publishes InitBarrier() and orders nothing else.
 __device__ __forceinline__ void AnnounceStart() {
   asm volatile("fence.mbarrier_init.release.cluster;\nbarrier.cluster.arrive.relaxed;" ::
@@ -252,7 +238,7 @@ __device__ __forceinline__ unsigned LoadFromBlock(const unsigned* shared, unsign
 }
 
 // The two halves of a cluster barrier that publishes only the block's own shared memory, for the
-// others to read. Unlike ClusterSync it does not wait for global memory.
+// others to read. Unlike a full release, it does not wait for global memory.
 __device__ __forceinline__ void ClusterArrive() {
 #if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
   asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");

@@ -20,7 +20,6 @@ inline uint4 LoadStreaming(const void* address) {
   if (uintptr_t(address) % 16) std::abort();
   return *static_cast<const uint4*>(address);
 }
-inline void PrefetchL2(const void*) {}
 inline void PrefetchL2Bulk(const void* address, uint32_t bytes) {
   if (uintptr_t(address) % 16 || bytes % 16) std::abort();
 }
@@ -151,8 +150,6 @@ inline uint32_t TransposeMatrix(uint32_t mine) {
   return at(pair, group) | at(pair + 1, group) << 16;
 }
 
-inline unsigned ClusterRank() { return emulator::Here().cluster_rank; }
-inline void ClusterSync() { emulator::SyncCluster(); }
 template <typename T>
 T* InClusterBlock(T* shared, unsigned rank) {
   return (T*)(emulator::DynamicShared(rank) + ((const char*)shared - SharedMemory()));
@@ -162,7 +159,7 @@ inline unsigned LoadFromBlock(const unsigned* shared, unsigned rank) {
 }
 inline void ClusterArrive() {}
 inline void ClusterWait() { emulator::SyncCluster(); }
-inline void AnnounceStart() { ClusterSync(); }
+inline void AnnounceStart() { emulator::SyncCluster(); }
 inline void WaitForClusterStart() {}
 inline void SendPair(float2* to, float2 value, uint64_t* barrier, unsigned rank) {
   *InClusterBlock(to, rank) = value;
