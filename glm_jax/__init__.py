@@ -4,12 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from glm_jax._src.errors import GlmError
+    from glm_jax._src.core.errors import GlmError
+    from glm_jax._src.core.sampling_params import SamplingParams
     from glm_jax._src.llm import LLM
-    from glm_jax._src.ops.moe_output import MoEOutput, UnfinalizedMoEOutput
-    from glm_jax._src.ops.reduce_norm import fused_allreduce_rms_norm
-    from glm_jax._src.ops.workspace import Workspace, WorkspaceUnavailable, max_deferred_tokens
-    from glm_jax._src.sampling_params import SamplingParams
+    from glm_jax._src.ops.comm.allreduce_norm import fused_allreduce_rms_norm
+    from glm_jax._src.ops.comm.workspace import Workspace, WorkspaceUnavailable, max_deferred_tokens
+    from glm_jax._src.ops.moe.output import MoEOutput, UnfinalizedMoEOutput
 
 __all__ = [
     "LLM",
@@ -26,14 +26,14 @@ __all__ = [
 # Names load on first use: importing jax takes seconds, and `--help` and the scheduler need none.
 _MODULE_OF = {
     "LLM": "llm",
-    "GlmError": "errors",
-    "MoEOutput": "ops.moe_output",
-    "SamplingParams": "sampling_params",
-    "UnfinalizedMoEOutput": "ops.moe_output",
-    "Workspace": "ops.workspace",
-    "WorkspaceUnavailable": "ops.workspace",
-    "fused_allreduce_rms_norm": "ops.reduce_norm",
-    "max_deferred_tokens": "ops.workspace",
+    "GlmError": "core.errors",
+    "MoEOutput": "ops.moe.output",
+    "SamplingParams": "core.sampling_params",
+    "UnfinalizedMoEOutput": "ops.moe.output",
+    "Workspace": "ops.comm.workspace",
+    "WorkspaceUnavailable": "ops.comm.workspace",
+    "fused_allreduce_rms_norm": "ops.comm.allreduce_norm",
+    "max_deferred_tokens": "ops.comm.workspace",
 }
 
 

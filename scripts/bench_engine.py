@@ -16,20 +16,20 @@ from typing import Any
 
 import numpy as np
 
-from glm_jax._src import ranks
-from glm_jax._src.bench.report import format_table, write_report
-from glm_jax._src.bench.workload import GROWTH, Workload, fill_caches
+from glm_jax._src import distributed
 from glm_jax._src.cli import flags
 from glm_jax._src.cli.outcome import run_to_exit
-from glm_jax._src.config import PAGE_SIZE
+from glm_jax._src.core.engine_config import EngineConfig
+from glm_jax._src.core.errors import ConfigError, GlmError
+from glm_jax._src.core.model_config import PAGE_SIZE
+from glm_jax._src.core.sampling_params import SamplingParams
+from glm_jax._src.engine.deltas import Delta
 from glm_jax._src.engine.engine import Engine
-from glm_jax._src.engine.outputs import Delta
 from glm_jax._src.engine.tokens import Tokens
-from glm_jax._src.engine_config import EngineConfig
-from glm_jax._src.errors import ConfigError, GlmError
 from glm_jax._src.runner.placement import own_copy
 from glm_jax._src.runner.runner import Runner
-from glm_jax._src.sampling_params import SamplingParams
+from glm_jax._src.tools.bench.report import format_table, write_report
+from glm_jax._src.tools.bench.workload import GROWTH, Workload, fill_caches
 
 Row = dict[str, Any]
 Arrival = tuple[float, Delta]
@@ -198,7 +198,7 @@ def main() -> None:
         flags.add_fields(parser.add_argument_group(title), EngineConfig, helps)
     arguments = parser.parse_args()
     config = flags.engine_config(arguments)
-    with Engine.start(config, processes=ranks.gpu_count() > 0) as engine:
+    with Engine.start(config, processes=distributed.gpu_count() > 0) as engine:
         rows = measure(engine, arguments.context, arguments.cached)
         print(format_table(rows))
         write_report(arguments.json, rows)

@@ -20,17 +20,17 @@ from typing import Any
 
 import numpy as np
 
-from glm_jax._src import ranks
-from glm_jax._src.bench.report import format_table, write_report
+from glm_jax._src import distributed
 from glm_jax._src.cli import flags
 from glm_jax._src.cli.outcome import run_to_exit
+from glm_jax._src.core.engine_config import EngineConfig
+from glm_jax._src.core.errors import GlmError
+from glm_jax._src.core.sampling_params import SamplingParams
+from glm_jax._src.engine.deltas import Delta
 from glm_jax._src.engine.engine import Engine
-from glm_jax._src.engine.outputs import Delta
-from glm_jax._src.engine_config import EngineConfig
-from glm_jax._src.errors import GlmError
-from glm_jax._src.sampling_params import SamplingParams
 from glm_jax._src.server.config import ServerConfig
 from glm_jax._src.server.run import serve_in_background
+from glm_jax._src.tools.bench.report import format_table, write_report
 
 _CLIENT = Path(__file__).parent / "serving/stream_client.py"
 _OWN_TOKENS = 256
@@ -149,7 +149,7 @@ def main() -> None:
     for title, helps in flags.ENGINE_HELP.items():
         flags.add_fields(parser.add_argument_group(title), EngineConfig, helps)
     args = parser.parse_args()
-    with Engine.start(flags.engine_config(args), processes=ranks.gpu_count() > 0) as engine:
+    with Engine.start(flags.engine_config(args), processes=distributed.gpu_count() > 0) as engine:
         rows = measure(
             engine,
             concurrency=args.concurrency,

@@ -14,7 +14,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 from op_races import harness
 
-from glm_jax._src.bench.report import format_table, write_report
+from glm_jax._src.tools.bench.report import format_table, write_report
 
 OPS = ("attention", "top_k", "experts", "projections")
 

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from glm_jax._src.bench.report import format_table, write_report
-from glm_jax._src.config import PAGE_SIZE
+from glm_jax._src.core.model_config import PAGE_SIZE
+from glm_jax._src.core.plan import Sampled, Scores, Sizes, StepResult
+from glm_jax._src.core.sampling_params import SamplingParams
 from glm_jax._src.engine.request import Request
 from glm_jax._src.engine.scheduler import Scheduler
 from glm_jax._src.engine.tokens import Tokens
-from glm_jax._src.plan import Sampled, Scores, Sizes, StepResult
-from glm_jax._src.sampling_params import SamplingParams
+from glm_jax._src.tools.bench.report import format_table, write_report
 
 RUNNING, DRAFTS, BUDGET, VOCAB = 8, 3, 4096, 154_856
 STEPS, REPEATS = 500, 3

@@ -12,7 +12,7 @@ from pathlib import Path
 from demo_training import exam
 
 from glm_jax import LLM
-from glm_jax._src.bench.report import write_report
+from glm_jax._src.tools.bench.report import write_report
 
 MIN_ACCURACY, MIN_ACCEPTANCE = 0.95, 2.8
 

@@ -13,18 +13,16 @@ SOURCE = ROOT / "glm_jax" / "_src"
 
 # A part may import only from the lines above its own.
 LAYERS = [
-    "errors",
-    "config engine_config sampling_params",
-    "page_moves plan weights text",
-    "ops checkpoint",
-    "model",
+    "core",
+    "ops",
+    "weights",
+    "model nn",
     "step",
     "runner",
-    "ranks",
+    "distributed text",
     "engine",
     "llm server",
-    "bench",
-    "diagnostics",
+    "tools",
     "cli",
 ]
 LEVEL = {part: level for level, line in enumerate(LAYERS) for part in line.split()}

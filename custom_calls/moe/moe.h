@@ -1,4 +1,4 @@
-// Routing and expert kernels. Weights are in the layout of glm_jax/_src/ops/expert_layout.py.
+// Routing and expert kernels. Weights are in the layout of glm_jax/_src/ops/moe/packing.py.
 #pragma once
 
 #include <cuda_bf16.h>

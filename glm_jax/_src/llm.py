@@ -15,13 +15,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from tqdm.auto import tqdm
 
+from glm_jax._src.core.engine_config import EngineConfig
+from glm_jax._src.core.errors import ConfigError, EngineError, RequestError
+from glm_jax._src.core.sampling_params import SamplingParams
+from glm_jax._src.engine.deltas import Delta, EngineStats
 from glm_jax._src.engine.engine import Engine, RequestHandle
-from glm_jax._src.engine.intake import TokenIds
-from glm_jax._src.engine.outputs import Delta, EngineStats
-from glm_jax._src.engine.results import RequestOutput, join_deltas
-from glm_jax._src.engine_config import EngineConfig
-from glm_jax._src.errors import ConfigError, EngineError, RequestError
-from glm_jax._src.sampling_params import SamplingParams
+from glm_jax._src.engine.input_processor import TokenIds
+from glm_jax._src.engine.outputs import RequestOutput, join_deltas
 from glm_jax._src.text.chat_template import ChatPrompt, ChatTemplate
 from glm_jax._src.text.tokenizer import Tokenizer
 

@@ -11,8 +11,8 @@ from tokenizers import Tokenizer
 
 from demo_training import model, text
 from demo_training.batches import MAX_POSITIONS
-from glm_jax._src.checkpoint import writer
-from glm_jax._src.checkpoint.formats import Format
+from glm_jax._src.weights import writer
+from glm_jax._src.weights.formats import Format
 
 
 def _architecture() -> dict[str, Any]:

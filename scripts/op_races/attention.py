@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from glm_jax._src.config import PAGE_SIZE
+from glm_jax._src.core.model_config import PAGE_SIZE
+from glm_jax._src.ops.attention.cache import decode_rows, encode_rows
+from glm_jax._src.ops.attention.sparse_attention import sparse_attention
 from glm_jax._src.ops.backend import Backend
-from glm_jax._src.ops.paged_cache import decode_rows, encode_rows
-from glm_jax._src.ops.sparse_attention import sparse_attention
 from op_races import harness, peer_files
 
 HEADS, LATENT, WIDTH, SCALE = 16, 512, 576, 1 / 16

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from glm_jax._src.ops.backend import Backend
-from glm_jax._src.ops.expert_layout import Experts, pack_experts
-from glm_jax._src.ops.experts import routed_experts
-from glm_jax._src.weights import StoredExperts
+from glm_jax._src.ops.moe.experts import routed_experts
+from glm_jax._src.ops.moe.packing import Experts, pack_experts
+from glm_jax._src.ops.moe.stored import StoredExperts
 from op_races import harness
 
 HIDDEN, WIDTH, EXPERTS, TOP_K = 6144, 512, 256, 8

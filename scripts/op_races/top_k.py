@@ -15,10 +15,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from glm_jax._src.config import PAGE_SIZE
+from glm_jax._src.core.model_config import PAGE_SIZE
+from glm_jax._src.ops.attention.cache import TokenBatch
+from glm_jax._src.ops.attention.indexer import top_k_rows
 from glm_jax._src.ops.backend import Backend
-from glm_jax._src.ops.indexer import top_k_rows
-from glm_jax._src.ops.paged_cache import TokenBatch
 from op_races import harness, peer_files
 
 TOPK, CALLS = 2048, 48

@@ -6,7 +6,7 @@ import re
 from glm_jax._src.cli import flags
 from glm_jax._src.cli.generate import shrink_batch
 from glm_jax._src.cli.main import build_parser
-from glm_jax._src.engine_config import EngineConfig
+from glm_jax._src.core.engine_config import EngineConfig
 from tests.support.jobs import ROOT
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from glm_jax._src.cli.input_file import read_inputs
-from glm_jax._src.errors import RequestError
+from glm_jax._src.core.errors import RequestError
 
 FIRST, SECOND = '{"prompt": "é\u2028x"}', '{"prompt": [1, 2]}'
 

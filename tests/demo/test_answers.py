@@ -6,8 +6,8 @@ from demo_training import exam, tasks
 from eval_demo import shortfalls
 
 from glm_jax import LLM, SamplingParams
-from glm_jax._src.checkpoint.resolve import DEMO_MODEL
-from glm_jax._src.config import ModelConfig
+from glm_jax._src.core.model_config import ModelConfig
+from glm_jax._src.weights.resolve import DEMO_MODEL
 
 ON_GPU = jax.default_backend() == "gpu"
 # A few are all that the CPU has time for. scripts/eval_demo.py asks as many as you like.

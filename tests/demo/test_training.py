@@ -11,11 +11,11 @@ pytest.importorskip("tokenizers.trainers", reason="the train extra needs tokeniz
 
 from demo_training import batches, exam, export, model, tasks, text
 
-from glm_jax._src.checkpoint.resolve import DEMO_MODEL
-from glm_jax._src.engine_config import EngineConfig
+from glm_jax._src.core.engine_config import EngineConfig
 from glm_jax._src.runner.layout import Layout
 from glm_jax._src.text.chat_template import ChatTemplate
 from glm_jax._src.text.tokenizer import Tokenizer
+from glm_jax._src.weights.resolve import DEMO_MODEL
 
 
 @pytest.fixture(scope="module")

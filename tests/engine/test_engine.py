@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 from glm_jax import LLM, SamplingParams
-from glm_jax._src.engine.engine import Engine
-from glm_jax._src.engine_config import EngineConfig
-from glm_jax._src.errors import (
+from glm_jax._src.core.engine_config import EngineConfig
+from glm_jax._src.core.errors import (
     CheckpointError,
     ConfigError,
     ContextLengthError,
@@ -19,8 +18,9 @@ from glm_jax._src.errors import (
     RankError,
     RequestError,
 )
-from glm_jax._src.plan import Sizes
-from glm_jax._src.ranks import RankGroup
+from glm_jax._src.core.plan import Sizes
+from glm_jax._src.distributed import RankGroup
+from glm_jax._src.engine.engine import Engine
 from glm_jax._src.text.tokenizer import Tokenizer
 from tests.support import tiny_tokenizer
 from tests.support.checkpoints import make_checkpoint

@@ -9,11 +9,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from glm_jax._src.core.plan import Sizes
+from glm_jax._src.core.sampling_params import SamplingParams
 from glm_jax._src.engine.request import Request
 from glm_jax._src.engine.scheduler import Scheduler
 from glm_jax._src.engine.tokens import Tokens
-from glm_jax._src.plan import Sizes
-from glm_jax._src.sampling_params import SamplingParams
 from tests.support.fake_runner import VOCAB, FakeRunner, score_of, solo
 
 

@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 
 from glm_jax import LLM, SamplingParams
+from glm_jax._src.distributed import RankGroup
 from glm_jax._src.engine.engine import Engine
-from glm_jax._src.engine.results import join_deltas
-from glm_jax._src.ranks import RankGroup
+from glm_jax._src.engine.outputs import join_deltas
 from glm_jax._src.step.step import Probe
 from tests.support.checkpoints import make_checkpoint, make_prompt
 from tests.support.offload import slow_down

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from glm_jax._src.model.attention import Attention
+from glm_jax._src.ops.attention.cache import layer_cache_shapes
 from glm_jax._src.ops.backend import Backend
-from glm_jax._src.ops.paged_cache import layer_cache_shapes
 from tests.support.attention import (
     TINY,
     RandomSource,

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from glm_jax._src.errors import KernelUnavailableError
+from glm_jax._src.core.errors import KernelUnavailableError
 from glm_jax._src.model.mlp import MoE
 from glm_jax._src.ops.backend import Backend
 from tests.support.experts import expected_rows, mlp, random_experts, run_kernel, worst_row_error

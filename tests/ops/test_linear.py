@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from glm_jax._src.errors import KernelUnavailableError
+from glm_jax._src.core.errors import KernelUnavailableError
 from glm_jax._src.ops.backend import Backend
 from glm_jax._src.ops.linear import gated_mlp, interleave_rows, linear
 from tests.support.experts import mlp, run_kernel, worst_row_error

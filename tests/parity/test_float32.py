@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from glm_jax._src.checkpoint.shards import Checkpoint
-from glm_jax._src.config import ModelConfig
+from glm_jax._src.core.model_config import ModelConfig
+from glm_jax._src.weights.shards import Checkpoint
 from tests.support import parity
 from tests.support.checkpoints import RECIPES
 from tests.support.references import load_case

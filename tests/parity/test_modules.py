@@ -8,18 +8,18 @@ import pytest
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from glm_jax._src.checkpoint import writer
-from glm_jax._src.checkpoint.formats import Format
-from glm_jax._src.checkpoint.shards import Checkpoint
-from glm_jax._src.checkpoint.source import CheckpointSource
-from glm_jax._src.config import ModelConfig
+from glm_jax._src.core.model_config import ModelConfig
 from glm_jax._src.model.attention import Attention
 from glm_jax._src.model.execution import Execution
 from glm_jax._src.model.mlp import MoE
 from glm_jax._src.model.mtp import MtpLayer
+from glm_jax._src.ops.attention.cache import TokenBatch, layer_cache_shapes
 from glm_jax._src.ops.backend import Backend
-from glm_jax._src.ops.paged_cache import TokenBatch, layer_cache_shapes
-from glm_jax._src.ops.reduce_norm import rms_norm
+from glm_jax._src.ops.comm.allreduce_norm import rms_norm
+from glm_jax._src.weights import writer
+from glm_jax._src.weights.checkpoint import CheckpointSource
+from glm_jax._src.weights.formats import Format
+from glm_jax._src.weights.shards import Checkpoint
 from tests.support.checkpoints import KERNEL_SIZES, make_checkpoint
 from tests.support.references import load_case
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from glm_jax._src.engine_config import GIB, EngineConfig
-from glm_jax._src.errors import ConfigError
-from glm_jax._src.plan import Chunk, Sizes, StepPlan
+from glm_jax._src.core.engine_config import GIB, EngineConfig
+from glm_jax._src.core.errors import ConfigError
+from glm_jax._src.core.plan import Chunk, Sizes, StepPlan
 from glm_jax._src.runner.buckets import make_buckets, pick_bucket
 from glm_jax._src.runner.budget import plan_budget
 from glm_jax._src.runner.layout import Layout

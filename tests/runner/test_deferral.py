@@ -7,10 +7,10 @@ import jax
 import numpy as np
 import pytest
 
-from glm_jax._src.errors import KernelUnavailableError, RankError
-from glm_jax._src.ops import workspace
-from glm_jax._src.ops.reduce_norm import TARGET
-from glm_jax._src.plan import StepPlan
+from glm_jax._src.core.errors import KernelUnavailableError, RankError
+from glm_jax._src.core.plan import StepPlan
+from glm_jax._src.ops.comm import workspace
+from glm_jax._src.ops.comm.allreduce_norm import TARGET
 from glm_jax._src.step.batch import Bucket
 from tests.support.checkpoints import make_checkpoint
 from tests.support.runners import lazy_runner

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from glm_jax._src.engine_config import EngineConfig
-from glm_jax._src.errors import ConfigError
+from glm_jax._src.core.engine_config import EngineConfig
+from glm_jax._src.core.errors import ConfigError
 from glm_jax._src.runner import host_memory
 from tests.support.jobs import Host, free_port
 from tests.support.offload import Rehearsal, size_in_gib

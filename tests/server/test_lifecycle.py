@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from glm_jax._src.core.engine_config import EngineConfig
+from glm_jax._src.core.errors import ConfigError, RankError
 from glm_jax._src.engine.engine import RequestHandle
-from glm_jax._src.engine_config import EngineConfig
-from glm_jax._src.errors import ConfigError, RankError
 from glm_jax._src.server import app
 from glm_jax._src.server.config import ServerConfig
 from glm_jax._src.server.run import serve

@@ -8,8 +8,8 @@ import soak_server
 
 from glm_jax._src.cli import flags
 from glm_jax._src.cli.main import build_parser
-from glm_jax._src.server.admission import Ticket
 from glm_jax._src.server.choices import Choice
+from glm_jax._src.server.limiter import Ticket
 from tests.support.chat_files import REPOSITORY
 
 

@@ -7,8 +7,8 @@ import pytest
 from scipy import stats
 
 from glm_jax import SamplingParams
-from glm_jax._src.errors import ConfigError
-from glm_jax._src.plan import Admission, Chunk, PageWrite, StepPlan
+from glm_jax._src.core.errors import ConfigError
+from glm_jax._src.core.plan import Admission, Chunk, PageWrite, StepPlan
 from glm_jax._src.step.step import Probe
 from tests.support.checkpoints import make_checkpoint, make_prompt
 from tests.support.dense_model import DenseModel

@@ -4,7 +4,7 @@ import pytest
 from scipy import special, stats
 
 from glm_jax import SamplingParams
-from glm_jax._src.plan import Admission
+from glm_jax._src.core.plan import Admission
 from glm_jax._src.step.sampling import sample
 from glm_jax._src.step.state import settings_row
 

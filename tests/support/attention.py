@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from glm_jax._src.config import PAGE_SIZE, ModelConfig
-from glm_jax._src.ops.paged_cache import TokenBatch, layer_cache_shapes
+from glm_jax._src.core.model_config import PAGE_SIZE, ModelConfig
+from glm_jax._src.ops.attention.cache import TokenBatch, layer_cache_shapes
 
 TINY = ModelConfig(
     vocab_size=64,

@@ -17,8 +17,8 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from glm_jax._src.checkpoint import writer
-from glm_jax._src.checkpoint.formats import Format
+from glm_jax._src.weights import writer
+from glm_jax._src.weights.formats import Format
 from tests.support import tiny_tokenizer
 
 TINY = {

@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from glm_jax import MoEOutput, UnfinalizedMoEOutput, fused_allreduce_rms_norm
-from glm_jax._src.ops import reduce_norm
+from glm_jax._src.ops.comm import allreduce_norm
 
 EPS = 1e-5
 SCALE = 2.5
@@ -127,7 +127,7 @@ def tail(mesh, workspace):
 
 
 def count_fused_calls(compiled):
-    return compiled.as_text().count(f'custom_call_target="{reduce_norm.TARGET}"')
+    return compiled.as_text().count(f'custom_call_target="{allreduce_norm.TARGET}"')
 
 
 def check_case(mesh, workspace, case):

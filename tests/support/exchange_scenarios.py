@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from glm_jax import Workspace, fused_allreduce_rms_norm
-from glm_jax._src.errors import RankError
-from glm_jax._src.ops.all_gather import all_gather
+from glm_jax._src.core.errors import RankError
+from glm_jax._src.ops.comm.all_gather import all_gather
 from tests.support.exchange import (
     EPS,
     Case,

@@ -8,8 +8,8 @@ import dataclasses
 
 import numpy as np
 
-from glm_jax._src.config import PAGE_SIZE
-from glm_jax._src.plan import Sampled, Scores, StepResult
+from glm_jax._src.core.model_config import PAGE_SIZE
+from glm_jax._src.core.plan import Sampled, Scores, StepResult
 
 VOCAB = 200
 _JUNK = -7

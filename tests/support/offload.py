@@ -11,10 +11,10 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 
-from glm_jax._src import ranks
+from glm_jax._src import distributed
 from glm_jax._src.cli.outcome import run_to_exit
-from glm_jax._src.engine_config import EngineConfig
-from glm_jax._src.page_moves import PageMoves
+from glm_jax._src.core.engine_config import EngineConfig
+from glm_jax._src.core.page_moves import PageMoves
 from glm_jax._src.runner import offload
 
 NUM_PAGES, HOST_PAGES, BATCH = 12, 6, 4
@@ -115,7 +115,9 @@ def _stage(devices, caches):
 def _job(settings):
     from tests.support.offload import Rehearsal  # By name, as followers can import it.
 
-    with ranks.start(EngineConfig(**settings), processes=True, make_runner=Rehearsal) as group:
+    with distributed.start(
+        EngineConfig(**settings), processes=True, make_runner=Rehearsal
+    ) as group:
         print(group.call("run", 40), flush=True)
 
 

@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 
 from glm_jax import LLM, SamplingParams
-from glm_jax._src.ops import workspace
+from glm_jax._src.ops.comm import workspace
 
 
 def open_llm(folder, **options):

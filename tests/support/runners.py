@@ -4,9 +4,9 @@ import contextlib
 import functools
 
 from glm_jax import LLM
-from glm_jax._src import ranks
+from glm_jax._src import distributed
+from glm_jax._src.core.engine_config import EngineConfig
 from glm_jax._src.engine.engine import Engine
-from glm_jax._src.engine_config import EngineConfig
 from glm_jax._src.runner.runner import Runner
 
 _SMALL = {"dtype": "float32", "max_num_seqs": 1, "max_num_batched_tokens": 64, "max_model_len": 512}
@@ -14,7 +14,7 @@ _SMALL = {"dtype": "float32", "max_num_seqs": 1, "max_num_batched_tokens": 64, "
 
 def _start(folder, options):
     config = EngineConfig(model=folder and str(folder), **{**_SMALL, **options})
-    return config, ranks.start(config, make_runner=functools.partial(Runner, warm_up=False))
+    return config, distributed.start(config, make_runner=functools.partial(Runner, warm_up=False))
 
 
 @contextlib.contextmanager

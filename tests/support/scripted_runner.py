@@ -7,10 +7,10 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from glm_jax._src import ranks
+from glm_jax._src import distributed
 from glm_jax._src.cli.main import main
-from glm_jax._src.plan import Sampled, Scores, Sizes, StepResult
-from glm_jax._src.sampling_params import MAX_LOGPROBS
+from glm_jax._src.core.plan import Sampled, Scores, Sizes, StepResult
+from glm_jax._src.core.sampling_params import MAX_LOGPROBS
 
 # A prompt that starts with this token gets NaN logits.
 POISON = 1
@@ -80,5 +80,7 @@ if __name__ == "__main__":
     # Other ranks find the function by name, and their `__main__` is not this module.
     from tests.support import scripted_runner
 
-    ranks.start = functools.partial(ranks.start, make_runner=scripted_runner.slow_runner)
+    distributed.start = functools.partial(
+        distributed.start, make_runner=scripted_runner.slow_runner
+    )
     main()

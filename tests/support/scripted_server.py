@@ -9,10 +9,10 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from glm_jax._src.core.engine_config import EngineConfig
+from glm_jax._src.core.plan import Sizes
+from glm_jax._src.distributed import RankGroup
 from glm_jax._src.engine.engine import Engine
-from glm_jax._src.engine_config import EngineConfig
-from glm_jax._src.plan import Sizes
-from glm_jax._src.ranks import RankGroup
 from glm_jax._src.server.config import ServerConfig
 from glm_jax._src.server.run import serve_in_background
 from glm_jax._src.text.tokenizer import Tokenizer

@@ -6,10 +6,10 @@ import time
 
 import numpy as np
 
-from glm_jax._src import ranks
+from glm_jax._src import distributed
 from glm_jax._src.cli.outcome import run_to_exit
-from glm_jax._src.engine_config import EngineConfig
-from glm_jax._src.errors import CheckpointError
+from glm_jax._src.core.engine_config import EngineConfig
+from glm_jax._src.core.errors import CheckpointError
 
 
 class Adder:
@@ -45,7 +45,7 @@ def job(scenario, settings):
     # By name, as followers can import it.
     from tests.support.toy_job import Adder, fail_on
 
-    with ranks.start(EngineConfig(**settings), processes=True, make_runner=Adder) as group:
+    with distributed.start(EngineConfig(**settings), processes=True, make_runner=Adder) as group:
         for digit in (1, 2, 3):
             group.call("fold", digit)
         print(json.dumps([group.runner.shape, group.call("sum_over_ranks")]), flush=True)

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from glm_jax._src.errors import CheckpointError, RequestError
+from glm_jax._src.core.errors import CheckpointError, RequestError
 from glm_jax._src.text.chat_template import ChatTemplate
 from tests.support.chat_files import SPECIAL_TOKENS, TAG_TOKENS, TEMPLATES, write_chat_files
 

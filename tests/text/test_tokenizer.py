@@ -8,7 +8,7 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from glm_jax._src.errors import CheckpointError, RequestError
+from glm_jax._src.core.errors import CheckpointError, RequestError
 from glm_jax._src.text import tokenizer as tokenizer_module
 from glm_jax._src.text.tokenizer import Tokenizer
 from tests.support.chat_files import SPECIAL_TOKENS, TAG_TOKENS

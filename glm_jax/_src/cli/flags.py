@@ -7,7 +7,7 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NoReturn, TypeAlias, TypeVar
 
-from glm_jax._src.engine_config import EngineConfig
+from glm_jax._src.core.engine_config import EngineConfig
 
 Settings = TypeVar("Settings")
 Commands: TypeAlias = "argparse._SubParsersAction[Any]"

@@ -8,16 +8,16 @@ import json
 import logging
 from typing import TYPE_CHECKING, Any
 
-from glm_jax._src import ranks
+from glm_jax._src import distributed
 from glm_jax._src.cli import flags
 from glm_jax._src.cli.input_file import Input, read_inputs
-from glm_jax._src.engine_config import MAX_SPECULATIVE_TOKENS, EngineConfig
-from glm_jax._src.errors import ConfigError, EngineError
-from glm_jax._src.sampling_params import SamplingParams
+from glm_jax._src.core.engine_config import MAX_SPECULATIVE_TOKENS, EngineConfig
+from glm_jax._src.core.errors import ConfigError, EngineError
+from glm_jax._src.core.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from glm_jax._src.cli.prompts import Task
-    from glm_jax._src.engine.results import RequestOutput
+    from glm_jax._src.engine.outputs import RequestOutput
     from glm_jax._src.llm import LLM
 
 logger = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ def _run(arguments: argparse.Namespace, config: EngineConfig, processes: bool) -
 
     from glm_jax._src.cli import prompts
     from glm_jax._src.engine.engine import Engine
-    from glm_jax._src.engine.intake import Intake
+    from glm_jax._src.engine.input_processor import Intake
     from glm_jax._src.llm import LLM
 
     intake = Intake(config)
@@ -77,7 +77,7 @@ def _run(arguments: argparse.Namespace, config: EngineConfig, processes: bool) -
     config = shrink_batch(config, [len(task.prompt.token_ids) for task in tasks])
 
     with (
-        ranks.start(config, processes=processes) as group,
+        distributed.start(config, processes=processes) as group,
         Engine(config, group, intake=intake) as engine,
     ):
         # Only now is the limit known that the memory sets.

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from glm_jax._src.errors import RequestError
+from glm_jax._src.core.errors import RequestError
 
 _LINE_END = re.compile(r"\r\n|\r|\n")
 

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from typing import NoReturn
 
-from glm_jax._src import ranks
+from glm_jax._src import distributed
 from glm_jax._src.cli import flags, generate, measure, serve
 from glm_jax._src.cli.outcome import run_to_exit
 
@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
 
 def build_parser() -> argparse.ArgumentParser:
     parser = flags.Parser(prog="glm-jax", description="Serve GLM-5.x from JAX on NVIDIA GPUs.")
-    parser.add_argument("--version", action="version", version=ranks.versions())
+    parser.add_argument("--version", action="version", version=distributed.versions())
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     generate.add_command(commands)
     serve.add_command(commands)
@@ -27,6 +27,6 @@ def build_parser() -> argparse.ArgumentParser:
 def _run(arguments: argparse.Namespace) -> None:
     config = flags.engine_config(arguments)
     if config.node_rank > 0:
-        ranks.follow(config)
+        distributed.follow(config)
     backend = arguments.distributed_executor_backend
-    arguments.run(arguments, config, backend == "mp" if backend else ranks.gpu_count() > 0)
+    arguments.run(arguments, config, backend == "mp" if backend else distributed.gpu_count() > 0)

@@ -5,23 +5,23 @@ import importlib
 from pathlib import Path
 
 from glm_jax._src.cli import flags
-from glm_jax._src.engine_config import EngineConfig
+from glm_jax._src.core.engine_config import EngineConfig
 
 
 def add_commands(commands: flags.Commands) -> None:
     bench = commands.add_parser("bench", help="time the model's steps")
     kinds = bench.add_subparsers(title="benchmarks", metavar="KIND", required=True)
 
-    run = _runner("bench.forward", "json_path")
+    run = _runner("tools.bench.forward", "json_path")
     _add_json(flags.add_command(kinds, "forward", "time a decode step beside its floor", run))
 
-    run = _runner("bench.prefill", "json_path", "tokens", "context")
+    run = _runner("tools.bench.prefill", "json_path", "tokens", "context")
     group = flags.add_command(kinds, "prefill", "time the prefill of a long prompt", run)
     group.add_argument("--tokens", type=int, metavar="N", help="new tokens (default: 32000)")
     group.add_argument("--context", type=int, metavar="N", help="cached before them (default: 0)")
     _add_json(group)
 
-    run = _runner("diagnostics.profile", "json_path", "output", "requests", "context", "rounds")
+    run = _runner("tools.profile.profile", "json_path", "output", "requests", "context", "rounds")
     summary = "trace a decode step fused, unfused and with XLA's own all-reduce"
     group = flags.add_command(commands, "profile", summary, run)
     group.add_argument(
@@ -36,7 +36,7 @@ def add_commands(commands: flags.Commands) -> None:
     _add_json(group)
 
     summary = "check the devices, the kernels and that the model fits"
-    flags.add_command(commands, "doctor", summary, _runner("diagnostics.doctor"))
+    flags.add_command(commands, "doctor", summary, _runner("tools.doctor.doctor"))
 
 
 def _runner(module: str, *options: str) -> flags.Run:

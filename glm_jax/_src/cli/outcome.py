@@ -6,12 +6,13 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from glm_jax._src.ranks import process
+from glm_jax._src.core.logs import log_to_stderr
+from glm_jax._src.distributed import process
 
 
 def run_to_exit(command: Callable[[], None]) -> NoReturn:
     _reserve_stdout()
-    process.log_to_stderr("info")
+    log_to_stderr("info")
     try:
         command()
         sys.stdout.flush()

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from glm_jax._src.cli.input_file import Input
-from glm_jax._src.config import ModelConfig
-from glm_jax._src.engine.intake import Intake
-from glm_jax._src.engine_config import EngineConfig
-from glm_jax._src.errors import RequestError
-from glm_jax._src.sampling_params import SamplingParams
+from glm_jax._src.core.engine_config import EngineConfig
+from glm_jax._src.core.errors import RequestError
+from glm_jax._src.core.model_config import ModelConfig
+from glm_jax._src.core.sampling_params import SamplingParams
+from glm_jax._src.engine.input_processor import Intake
 from glm_jax._src.text.chat_template import ChatPrompt, ChatTemplate
 
 # The settings that an input line may give for itself.

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 
 from glm_jax._src.cli import flags
-from glm_jax._src.engine_config import EngineConfig
+from glm_jax._src.core.engine_config import EngineConfig
 from glm_jax._src.server.config import ServerConfig
 
 

@@ -13,16 +13,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from glm_jax._src import ranks as ranks_module
-from glm_jax._src.engine.intake import Intake, TokenIds
-from glm_jax._src.engine.outputs import Delta, EngineStats
+from glm_jax._src import distributed
+from glm_jax._src.core.engine_config import EngineConfig
+from glm_jax._src.core.errors import EngineError, GlmError
+from glm_jax._src.core.plan import Sizes
+from glm_jax._src.core.sampling_params import SamplingParams
+from glm_jax._src.engine.deltas import Delta, EngineStats
+from glm_jax._src.engine.input_processor import Intake, TokenIds
 from glm_jax._src.engine.progress_log import ProgressLog
 from glm_jax._src.engine.request import Request
 from glm_jax._src.engine.scheduler import Scheduler, Step
-from glm_jax._src.engine_config import EngineConfig
-from glm_jax._src.errors import EngineError, GlmError
-from glm_jax._src.plan import Sizes
-from glm_jax._src.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     import jax
@@ -51,7 +51,7 @@ class Engine:
     def __init__(
         self,
         config: EngineConfig,
-        ranks: ranks_module.RankGroup,
+        ranks: distributed.RankGroup,
         *,
         intake: Intake | None = None,
         step_timeout: float = STEP_TIMEOUT_SECONDS,
@@ -92,7 +92,7 @@ class Engine:
     ) -> Engine:
         """Starts the ranks, which load and compile the model, and an engine on them."""
         intake = Intake(config) if config.node_rank == 0 else None
-        ranks = ranks_module.start(config, mesh=mesh, processes=processes)
+        ranks = distributed.start(config, mesh=mesh, processes=processes)
         try:
             return cls(config, ranks, intake=intake)
         except BaseException as error:

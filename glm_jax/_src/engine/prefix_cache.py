@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Sequence
 
+from glm_jax._src.core.page_moves import PageMoves
 from glm_jax._src.engine.pages import PagePool
-from glm_jax._src.page_moves import PageMoves
 
 ON_HOST = -1
 

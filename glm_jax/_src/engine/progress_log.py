@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 
-from glm_jax._src.engine.outputs import EngineStats
+from glm_jax._src.engine.deltas import EngineStats
 
 logger = logging.getLogger(__name__)
 

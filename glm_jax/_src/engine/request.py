@@ -4,11 +4,11 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from glm_jax._src.engine.outputs import Delta, FinishReason, TokenLogprobs
+from glm_jax._src.core.errors import GlmError
+from glm_jax._src.core.plan import Sampled, Scores
+from glm_jax._src.core.sampling_params import SamplingParams
+from glm_jax._src.engine.deltas import Delta, FinishReason, TokenLogprobs
 from glm_jax._src.engine.tokens import Tokens
-from glm_jax._src.errors import GlmError
-from glm_jax._src.plan import Sampled, Scores
-from glm_jax._src.sampling_params import SamplingParams
 from glm_jax._src.text.stream import TextStream
 
 

@@ -10,13 +10,13 @@ from collections import OrderedDict, deque
 
 import numpy as np
 
-from glm_jax._src.config import PAGE_SIZE
-from glm_jax._src.engine.outputs import Delta, EngineStats
+from glm_jax._src.core.errors import GlmError
+from glm_jax._src.core.model_config import PAGE_SIZE
+from glm_jax._src.core.page_moves import PageMoves
+from glm_jax._src.core.plan import Admission, Chunk, PageWrite, Sampled, Sizes, StepPlan, StepResult
+from glm_jax._src.engine.deltas import Delta, EngineStats
 from glm_jax._src.engine.prefix_cache import Match, PrefixCache
 from glm_jax._src.engine.request import Request
-from glm_jax._src.errors import GlmError
-from glm_jax._src.page_moves import PageMoves
-from glm_jax._src.plan import Admission, Chunk, PageWrite, Sampled, Sizes, StepPlan, StepResult
 
 
 @dataclasses.dataclass(eq=False, slots=True)

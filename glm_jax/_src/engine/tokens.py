@@ -4,7 +4,7 @@ import hashlib
 
 import numpy as np
 
-from glm_jax._src.config import PAGE_SIZE
+from glm_jax._src.core.model_config import PAGE_SIZE
 
 
 class Tokens:

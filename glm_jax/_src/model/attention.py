@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from glm_jax._src.config import ModelConfig
+from glm_jax._src.core.model_config import ModelConfig
+from glm_jax._src.ops.attention.block import attention_block
+from glm_jax._src.ops.attention.cache import LayerCache, TokenBatch
+from glm_jax._src.ops.attention.weights import AttentionWeights
 from glm_jax._src.ops.backend import Backend
-from glm_jax._src.ops.mla import attention_block
-from glm_jax._src.ops.mla_weights import AttentionWeights
-from glm_jax._src.ops.paged_cache import LayerCache, TokenBatch
-from glm_jax._src.weights import WeightSource
+from glm_jax._src.weights.source import WeightSource
 
 
 class Attention(nnx.Module):

@@ -5,11 +5,11 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from glm_jax._src.ops.all_gather import all_gather
 from glm_jax._src.ops.backend import Backend
-from glm_jax._src.ops.moe_output import Partial
-from glm_jax._src.ops.reduce_norm import fused_allreduce_rms_norm, max_deferred_tokens
-from glm_jax._src.ops.workspace import Workspace
+from glm_jax._src.ops.comm.all_gather import all_gather
+from glm_jax._src.ops.comm.allreduce_norm import fused_allreduce_rms_norm, max_deferred_tokens
+from glm_jax._src.ops.comm.workspace import Workspace
+from glm_jax._src.ops.moe.output import Partial
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import jax
 from flax import nnx
 
-from glm_jax._src.config import ModelConfig
+from glm_jax._src.core.model_config import ModelConfig
 from glm_jax._src.model.attention import Attention
 from glm_jax._src.model.execution import Execution
 from glm_jax._src.model.mlp import DenseMLP, MoE
-from glm_jax._src.ops.moe_output import Partial
-from glm_jax._src.ops.paged_cache import LayerCache, TokenBatch
-from glm_jax._src.weights import WeightSource
+from glm_jax._src.ops.attention.cache import LayerCache, TokenBatch
+from glm_jax._src.ops.moe.output import Partial
+from glm_jax._src.weights.source import WeightSource
 
 
 class Stream(NamedTuple):

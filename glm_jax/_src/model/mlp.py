@@ -3,14 +3,14 @@
 import jax
 from flax import nnx
 
-from glm_jax._src.config import ModelConfig
+from glm_jax._src.core.model_config import ModelConfig
 from glm_jax._src.ops.backend import Backend
-from glm_jax._src.ops.expert_layout import Experts, SharedExpert, pack_experts, pack_shared_expert
-from glm_jax._src.ops.experts import moe_block
 from glm_jax._src.ops.linear import gated_mlp, interleave_rows
-from glm_jax._src.ops.moe_output import MoEOutput
-from glm_jax._src.ops.router import Router, route
-from glm_jax._src.weights import WeightSource
+from glm_jax._src.ops.moe.experts import moe_block
+from glm_jax._src.ops.moe.output import MoEOutput
+from glm_jax._src.ops.moe.packing import Experts, SharedExpert, pack_experts, pack_shared_expert
+from glm_jax._src.ops.moe.router import Router, route
+from glm_jax._src.weights.source import WeightSource
 
 
 class DenseMLP(nnx.Module):

@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from glm_jax._src.config import ModelConfig
+from glm_jax._src.core.model_config import ModelConfig
 from glm_jax._src.model.execution import Execution
 from glm_jax._src.model.layer import DecoderLayer, Stream
+from glm_jax._src.ops.attention.cache import LayerCache, TokenBatch
+from glm_jax._src.ops.comm.allreduce_norm import rms_norm
 from glm_jax._src.ops.linear import linear
-from glm_jax._src.ops.paged_cache import LayerCache, TokenBatch
-from glm_jax._src.ops.reduce_norm import rms_norm
-from glm_jax._src.weights import WeightSource
+from glm_jax._src.weights.source import WeightSource
 
 
 class MtpLayer(nnx.Module):

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from glm_jax._src.config import ModelConfig
+from glm_jax._src.core.model_config import ModelConfig
 from glm_jax._src.model.execution import Execution
 from glm_jax._src.ops.linear import linear
-from glm_jax._src.weights import WeightSource
+from glm_jax._src.weights.source import WeightSource
 
 
 class Embedding(nnx.Module):

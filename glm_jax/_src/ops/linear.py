@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from glm_jax._src.errors import KernelUnavailableError
+from glm_jax._src.core.errors import KernelUnavailableError
 from glm_jax._src.ops import native
 from glm_jax._src.ops.backend import Backend
 

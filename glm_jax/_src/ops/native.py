@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from glm_jax._src.errors import KernelUnavailableError
+from glm_jax._src.core.errors import KernelUnavailableError
 
 
 @functools.cache

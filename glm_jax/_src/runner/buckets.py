@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from glm_jax._src.plan import Sizes, StepPlan
+from glm_jax._src.core.plan import Sizes, StepPlan
 from glm_jax._src.step.batch import Bucket
 
 # Agents mostly decode a few requests at once, so each of these counts gets an exact program.

@@ -9,11 +9,11 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from glm_jax._src.config import PAGE_SIZE
-from glm_jax._src.engine_config import GIB, EngineConfig
-from glm_jax._src.errors import ConfigError
+from glm_jax._src.core.engine_config import GIB, EngineConfig
+from glm_jax._src.core.errors import ConfigError
+from glm_jax._src.core.model_config import PAGE_SIZE
+from glm_jax._src.core.plan import Sizes
 from glm_jax._src.model.decoder import Span
-from glm_jax._src.plan import Sizes
 from glm_jax._src.runner.layout import Layout
 from glm_jax._src.runner.offload import STAGING_BYTES
 from glm_jax._src.step.scoring import ROWS_A_CALL

@@ -10,7 +10,7 @@ from typing import Protocol
 import jax
 import numpy as np
 
-from glm_jax._src.errors import ConfigError
+from glm_jax._src.core.errors import ConfigError
 from glm_jax._src.ops import native
 
 # Destination address, source address, bytes.

@@ -9,16 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from glm_jax._src.checkpoint.dummy import DummySource
-from glm_jax._src.checkpoint.resolve import resolve_model
-from glm_jax._src.checkpoint.shards import Checkpoint
-from glm_jax._src.checkpoint.source import CheckpointSource
-from glm_jax._src.config import ModelConfig
-from glm_jax._src.engine_config import EngineConfig
-from glm_jax._src.errors import ConfigError
+from glm_jax._src.core.engine_config import EngineConfig
+from glm_jax._src.core.errors import ConfigError
+from glm_jax._src.core.model_config import ModelConfig
 from glm_jax._src.model.decoder import Decoder, Span
-from glm_jax._src.ops.paged_cache import LayerCache, layer_cache_shapes
-from glm_jax._src.weights import WeightSource
+from glm_jax._src.ops.attention.cache import LayerCache, layer_cache_shapes
+from glm_jax._src.weights.checkpoint import CheckpointSource
+from glm_jax._src.weights.dummy import DummySource
+from glm_jax._src.weights.resolve import resolve_model
+from glm_jax._src.weights.shards import Checkpoint
+from glm_jax._src.weights.source import WeightSource
 
 DEFAULT_DRAFTS = 3
 

@@ -27,10 +27,10 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
 
-from glm_jax._src.config import PAGE_SIZE
-from glm_jax._src.engine_config import GIB, EngineConfig
-from glm_jax._src.errors import ConfigError, EngineError
-from glm_jax._src.page_moves import PageMoves
+from glm_jax._src.core.engine_config import GIB, EngineConfig
+from glm_jax._src.core.errors import ConfigError, EngineError
+from glm_jax._src.core.model_config import PAGE_SIZE
+from glm_jax._src.core.page_moves import PageMoves
 from glm_jax._src.runner.host_memory import Copy, HostMemory, copy_stream
 from glm_jax._src.runner.placement import REPLICATED
 

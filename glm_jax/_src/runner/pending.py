@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
-from glm_jax._src.errors import RankError
-from glm_jax._src.plan import Sampled, Scores, StepPlan, StepResult
+from glm_jax._src.core.errors import RankError
+from glm_jax._src.core.plan import Sampled, Scores, StepPlan, StepResult
 from glm_jax._src.runner.placement import own_copy
 from glm_jax._src.step.batch import Run
 from glm_jax._src.step.step import Output

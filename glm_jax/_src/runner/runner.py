@@ -15,12 +15,13 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 from tqdm import tqdm
 
-from glm_jax._src.engine_config import GIB, EngineConfig
+from glm_jax._src.core.engine_config import GIB, EngineConfig
+from glm_jax._src.core.page_moves import PageMoves
+from glm_jax._src.core.plan import Admission, StepPlan
+from glm_jax._src.core.sampling_params import SamplingParams
 from glm_jax._src.model.execution import Execution
-from glm_jax._src.ops.workspace import Workspace
-from glm_jax._src.page_moves import PageMoves
-from glm_jax._src.plan import Admission, StepPlan
-from glm_jax._src.runner import execution as choices
+from glm_jax._src.ops.comm.workspace import Workspace
+from glm_jax._src.runner import kernel_choice as choices
 from glm_jax._src.runner.buckets import make_buckets, pick_bucket
 from glm_jax._src.runner.budget import available_bytes, plan_budget
 from glm_jax._src.runner.layout import Layout
@@ -28,7 +29,6 @@ from glm_jax._src.runner.offload import HostOffload, open_offload
 from glm_jax._src.runner.pending import PendingStep
 from glm_jax._src.runner.placement import AXIS, relay
 from glm_jax._src.runner.stage import Stage
-from glm_jax._src.sampling_params import SamplingParams
 from glm_jax._src.step.batch import Bucket, Run, lay_out, pack
 from glm_jax._src.step.scoring import ROWS_A_CALL
 from glm_jax._src.step.state import settings_row

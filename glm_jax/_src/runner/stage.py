@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
+from glm_jax._src.core.plan import Sizes
 from glm_jax._src.model.decoder import Decoder, Span
 from glm_jax._src.model.execution import Execution
-from glm_jax._src.ops.paged_cache import LayerCache
-from glm_jax._src.plan import Sizes
+from glm_jax._src.ops.attention.cache import LayerCache
 from glm_jax._src.runner.layout import Layout
 from glm_jax._src.runner.placement import PER_RANK, REPLICATED, assemble, outline
 from glm_jax._src.step import state as slot_state

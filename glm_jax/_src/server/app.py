@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from glm_jax._src.errors import GlmError
+from glm_jax._src.core.errors import GlmError
 from glm_jax._src.server.config import ServerConfig
 from glm_jax._src.server.errors import ApiError
 from glm_jax._src.server.protocol import (

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
-from glm_jax._src.engine.outputs import Delta, TokenLogprobs
+from glm_jax._src.engine.deltas import Delta, TokenLogprobs
 from glm_jax._src.server.protocol import ChatBody, CompletionBody, GenerationBody
 from glm_jax._src.text.chat_template import ChatPrompt
 from glm_jax._src.text.reply_parser import Reply, ReplyParser, ToolCall

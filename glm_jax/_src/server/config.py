@@ -4,7 +4,7 @@ import dataclasses
 import os
 from typing import Any
 
-from glm_jax._src.errors import ConfigError
+from glm_jax._src.core.errors import ConfigError
 
 
 def _setting(default: Any, description: str, **options: Any) -> Any:

@@ -4,7 +4,7 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
-from glm_jax._src.errors import ContextLengthError, EngineError, GlmError, RequestError
+from glm_jax._src.core.errors import ContextLengthError, EngineError, GlmError, RequestError
 
 
 class ApiError(GlmError):

@@ -9,12 +9,12 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from glm_jax._src.core.errors import EngineError, GlmError
+from glm_jax._src.engine.deltas import Delta
 from glm_jax._src.engine.engine import Engine, RequestHandle
-from glm_jax._src.engine.outputs import Delta
-from glm_jax._src.errors import EngineError, GlmError
-from glm_jax._src.server.admission import Ticket
 from glm_jax._src.server.choices import Choice
 from glm_jax._src.server.errors import ApiError
+from glm_jax._src.server.limiter import Ticket
 from glm_jax._src.server.metrics import Metrics
 from glm_jax._src.server.protocol import GenerationBody
 

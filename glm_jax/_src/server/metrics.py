@@ -6,8 +6,8 @@ from typing import Any
 import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from glm_jax._src.engine.outputs import EngineStats
-from glm_jax._src.server.admission import Admission
+from glm_jax._src.engine.deltas import EngineStats
+from glm_jax._src.server.limiter import Admission
 
 _SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 1.5, 2, 3, 5, 7.5)]
 _TOKENS = [step * 10**power for power in range(7) for step in (1, 2, 5)]

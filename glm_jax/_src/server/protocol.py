@@ -7,7 +7,7 @@ import pydantic_core
 from pydantic import Field, SkipValidation
 from typing_extensions import TypedDict
 
-from glm_jax._src.sampling_params import MAX_LOGPROBS, SamplingParams
+from glm_jax._src.core.sampling_params import MAX_LOGPROBS, SamplingParams
 from glm_jax._src.server.errors import ApiError
 
 MAX_CHOICES = 128

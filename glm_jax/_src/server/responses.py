@@ -11,7 +11,7 @@ from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from glm_jax._src.engine.outputs import Delta
+from glm_jax._src.engine.deltas import Delta
 from glm_jax._src.server.choices import Choice
 from glm_jax._src.server.errors import ApiError
 from glm_jax._src.server.generation import Generation

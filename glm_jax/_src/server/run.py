@@ -14,9 +14,9 @@ from types import FrameType
 
 import uvicorn
 
+from glm_jax._src.core.engine_config import EngineConfig
+from glm_jax._src.core.errors import ConfigError, EngineError
 from glm_jax._src.engine.engine import Engine
-from glm_jax._src.engine_config import EngineConfig
-from glm_jax._src.errors import ConfigError, EngineError
 from glm_jax._src.server.app import build_app
 from glm_jax._src.server.config import ServerConfig
 from glm_jax._src.server.heap import return_large_blocks

@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 from pydantic_core import to_json
 from starlette.responses import Response
 
+from glm_jax._src.core.errors import ContextLengthError, GlmError, RequestError
 from glm_jax._src.engine.engine import Engine
-from glm_jax._src.errors import ContextLengthError, GlmError, RequestError
-from glm_jax._src.server.admission import Admission
 from glm_jax._src.server.choices import ChatChoice, Choice, CompletionChoice
 from glm_jax._src.server.config import ServerConfig
 from glm_jax._src.server.errors import ApiError
 from glm_jax._src.server.generation import Generation
+from glm_jax._src.server.limiter import Admission
 from glm_jax._src.server.metrics import Metrics
 from glm_jax._src.server.protocol import (
     MAX_PROMPTS,

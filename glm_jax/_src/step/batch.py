@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from glm_jax._src.config import PAGE_SIZE
-from glm_jax._src.ops.paged_cache import TokenBatch
-from glm_jax._src.plan import StepPlan
+from glm_jax._src.core.model_config import PAGE_SIZE
+from glm_jax._src.core.plan import StepPlan
+from glm_jax._src.ops.attention.cache import TokenBatch
 from glm_jax._src.step.state import Cursor
 
 _REQUEST_FIELDS = 5

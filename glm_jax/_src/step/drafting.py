@@ -6,10 +6,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from glm_jax._src.core.plan import Sizes
 from glm_jax._src.model.decoder import Decoder
 from glm_jax._src.model.execution import Execution
-from glm_jax._src.ops.paged_cache import LayerCache
-from glm_jax._src.plan import Sizes
+from glm_jax._src.ops.attention.cache import LayerCache
 from glm_jax._src.step.batch import Batch, place_tokens
 from glm_jax._src.step.state import LastStep
 from glm_jax._src.step.verify import Verdict

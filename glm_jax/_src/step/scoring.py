@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
+from glm_jax._src.core.sampling_params import MAX_LOGPROBS
 from glm_jax._src.model.execution import Execution
 from glm_jax._src.model.vocabulary import Head
-from glm_jax._src.sampling_params import MAX_LOGPROBS
 from glm_jax._src.step.state import LastStep
 
 ROWS_A_CALL = 32

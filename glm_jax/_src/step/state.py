@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from glm_jax._src.config import PAGE_SIZE, ModelConfig
-from glm_jax._src.plan import Admission, Sizes
+from glm_jax._src.core.model_config import PAGE_SIZE, ModelConfig
+from glm_jax._src.core.plan import Admission, Sizes
 
 # A `history` entry counts how often the token was generated, under these two flags.
 IN_PROMPT = 1 << 30

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from glm_jax._src.core.plan import Sizes
 from glm_jax._src.model.decoder import Decoded, Decoder
 from glm_jax._src.model.execution import Execution
 from glm_jax._src.model.layer import Stream
 from glm_jax._src.model.mlp import MoE
-from glm_jax._src.ops.paged_cache import LayerCache
-from glm_jax._src.plan import Sizes
+from glm_jax._src.ops.attention.cache import LayerCache
 from glm_jax._src.step.batch import Batch, Bucket, unpack
 from glm_jax._src.step.drafting import draft
 from glm_jax._src.step.state import Cursor, LastStep, SamplerState

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from glm_jax._src.errors import CheckpointError, RequestError
+from glm_jax._src.core.errors import CheckpointError, RequestError
 from glm_jax._src.text.messages import normalize_messages, normalize_tools
 from glm_jax._src.text.tags import THINK
 from glm_jax._src.text.tokenizer import LITERAL_MARK, Tokenizer

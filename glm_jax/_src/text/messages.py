@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from glm_jax._src.errors import RequestError
+from glm_jax._src.core.errors import RequestError
 from glm_jax._src.text.tags import END_THINK, THINK
 
 MAX_MESSAGES = 1 << 16

@@ -14,7 +14,7 @@ from typing import Any
 
 import tokenizers
 
-from glm_jax._src.errors import CheckpointError, ContextLengthError, RequestError
+from glm_jax._src.core.errors import CheckpointError, ContextLengthError, RequestError
 
 # Put inside a control token's spelling, it keeps that spelling from matching. Valid text never
 # holds a lone surrogate, so no input can forge it.

@@ -1,0 +1,1 @@
+"""What every other part shares: errors, settings, the step plan and logging."""

@@ -1,1 +1,0 @@
-"""`glm-jax profile` and `glm-jax doctor`."""

@@ -1,0 +1,157 @@
+"""Checks a prompt and its settings against the model, and fills in the checkpoint's defaults."""
+
+import dataclasses
+import json
+import numbers
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from glm_jax._src.core.engine_config import EngineConfig
+from glm_jax._src.core.errors import CheckpointError, ContextLengthError, RequestError
+from glm_jax._src.core.model_config import ModelConfig
+from glm_jax._src.core.plan import Sizes
+from glm_jax._src.core.sampling_params import SamplingParams
+from glm_jax._src.engine.request import Request
+from glm_jax._src.engine.tokens import Tokens
+from glm_jax._src.text.stream import TextStream
+from glm_jax._src.text.tokenizer import Tokenizer
+from glm_jax._src.weights.resolve import resolve_model
+
+TokenIds = Sequence[int] | np.ndarray
+
+_NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+# Any smaller top-p also keeps just the likeliest token, and might round to zero in float32.
+_SMALLEST_TOP_P = 1e-9
+
+
+class Intake:
+    """Reads only a checkpoint's small files, so a fault in them shows before any weight loads."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self._config = config
+        self.folder = resolve_model(config.model, weights=False)
+        model = ModelConfig.from_folder(self.folder)
+        self.vocab_size = model.vocab_size
+        has_tokenizer = (self.folder / "tokenizer.json").is_file()
+        # A placeholder's text is nonsense, which only dummy weights excuse.
+        self._has_text = has_tokenizer or config.load_format == "dummy"
+        self.tokenizer = (
+            Tokenizer(self.folder) if has_tokenizer else Tokenizer.placeholder(model.vocab_size)
+        )
+        self.vocab_limit = min(self.tokenizer.vocab_size, model.vocab_size)
+        self.defaults = _read_generation_config(self.folder / "generation_config.json")
+        self.eos_token_ids = {*model.eos_token_ids, *self.defaults.stop_token_ids}
+
+    def encode(self, text: str) -> list[int]:
+        self.require_tokenizer("a text prompt")
+        return self.tokenizer.encode(text)
+
+    def require_tokenizer(self, what: str) -> None:
+        if not self._has_text:
+            raise RequestError(f"{what} needs a tokenizer, and {self.folder} has no tokenizer.json")
+
+    def check_prompt(self, token_ids: TokenIds, max_model_len: int) -> np.ndarray:
+        """Returns the prompt as an int32 array of its own."""
+        if not isinstance(token_ids, Sequence):
+            token_ids = np.asarray(token_ids)
+            if token_ids.ndim != 1:
+                raise RequestError("a prompt must be text or a flat list of token ids")
+        if not len(token_ids):
+            raise RequestError("the prompt is empty")
+        if len(token_ids) >= max_model_len:
+            raise ContextLengthError(
+                f"the prompt has {len(token_ids)} tokens, and this model's maximum context length "
+                f"is {max_model_len} tokens, the reply included"
+            )
+        typed = isinstance(token_ids, np.ndarray) and token_ids.dtype != object
+        for kind in set(map(type, token_ids[:1] if typed else token_ids)):
+            if kind is bool or not issubclass(kind, numbers.Integral):
+                value = next(value for value in token_ids if type(value) is kind)
+                raise RequestError(f"a token id must be a whole number, not {value!r:.80}")
+        prompt = np.asarray(token_ids)
+        self._check_ids("the prompt", [prompt.min(), prompt.max()])
+        return prompt.astype(np.int32)
+
+    def make_request(
+        self, token_ids: TokenIds, params: SamplingParams, sizes: Sizes, starts_in_reasoning: bool
+    ) -> Request:
+        prompt = self.check_prompt(token_ids, sizes.max_model_len)
+        self.check_params(params)
+        params = self._resolve(params, sizes.max_model_len - len(prompt))
+        text = TextStream(
+            self.tokenizer,
+            params.stop,
+            min_tokens=params.min_tokens,
+            include_stop=params.include_stop_str_in_output,
+            skip_special_tokens=params.skip_special_tokens,
+            starts_in_reasoning=starts_in_reasoning,
+        )
+        tokens = Tokens(
+            prompt,
+            drafting=sizes.num_speculative_tokens > 0,
+            cacheable=self._config.enable_prefix_caching,
+        )
+        return Request(
+            tokens,
+            params,
+            eos_token_ids=self.eos_token_ids,
+            text=text if self._has_text else None,
+            wants_aux_states=bool(self._config.aux_hidden_state_layers),
+        )
+
+    def check_params(self, params: SamplingParams) -> None:
+        self._check_ids("logit_bias", list(params.logit_bias or ()))
+        self._check_ids("stop_token_ids", params.stop_token_ids)
+        if params.stop:
+            self.require_tokenizer("a stop string")
+
+    def _resolve(self, params: SamplingParams, room: int) -> SamplingParams:
+        """Leaves no sampling setting None, and no more than `room` tokens to generate."""
+        values = {
+            name: _first_given(getattr(params, name), getattr(self.defaults, name), neutral)
+            for name, neutral in _NEUTRAL.items()
+        }
+        values["top_k"] = max(values["top_k"], 0)
+        values["top_p"] = max(values["top_p"], _SMALLEST_TOP_P)
+        max_tokens = min(_first_given(params.max_tokens, self.defaults.max_tokens, room), room)
+        return dataclasses.replace(
+            params,
+            max_tokens=max_tokens,
+            min_tokens=min(params.min_tokens, max_tokens),
+            seed=_first_given(params.seed, secrets.randbits(63)),
+            **values,
+        )
+
+    def _check_ids(self, where: str, token_ids: Sequence[int]) -> None:
+        for token_id in token_ids:
+            if not 0 <= token_id < self.vocab_size:
+                raise RequestError(
+                    f"token id {token_id} in {where} is out of range: the vocabulary has ids 0 to "
+                    f"{self.vocab_size - 1}"
+                )
+
+
+def _first_given(*values: Any) -> Any:
+    return next(value for value in values if value is not None)
+
+
+def _read_generation_config(path: Path) -> SamplingParams:
+    """The checkpoint's defaults, with its end-of-text ids as `stop_token_ids`."""
+    if not path.is_file():
+        return SamplingParams()
+    try:
+        raw = json.loads(path.read_text(encoding="utf-8-sig"))
+        if not isinstance(raw, dict):
+            raise ValueError("it does not hold a JSON object")
+        values: dict[str, Any] = {name: raw.get(name) for name in _NEUTRAL}
+        if raw.get("do_sample") is False:
+            values["temperature"] = 0.0
+        eos = raw.get("eos_token_id")
+        eos = [eos] if isinstance(eos, int) else eos or ()
+        return SamplingParams(max_tokens=raw.get("max_new_tokens"), stop_token_ids=eos, **values)
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"cannot use {path}: {error}") from None

@@ -1,0 +1,1 @@
+"""Multi-head latent attention over the cache rows that an indexer selects."""

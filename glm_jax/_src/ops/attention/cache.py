@@ -1,0 +1,122 @@
+"""The paged cache of one layer, and the ragged batch of tokens that reads and writes it.
+
+Each array is [pages, 64, row], and a *cache row* is `page * 64 + offset`. A row of `latents` is
+the normed latent followed by the rotary key; a row of `index_keys` is the indexer's key.
+
+An FP8 row is bytes: E4M3 codes, a 16-byte field that starts with their float32 scale, then the
+rotary key in BF16. The scale is a power of two, so decoding is exact, and the field's padding
+keeps every part aligned for 16-byte loads.
+
+A BF16 row is held as uint16, because on CPU older XLA widens a whole BF16 array to scatter into it.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from glm_jax._src.core.errors import ConfigError
+from glm_jax._src.core.model_config import PAGE_SIZE, ModelConfig
+
+_SCALE_FIELD_BYTES = 16
+_E4M3_MAX = 448.0
+# Keeps the scale of an all-zero row finite.
+_SMALLEST_MAGNITUDE = 2.0**-40
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TokenBatch:
+    """The tokens of one step. A request's tokens are consecutive rows at consecutive positions."""
+
+    positions: jax.Array  # int32 [T]; -1 marks padding
+    slots: jax.Array  # int32 [T]; each token's row of `page_table`
+    cache_rows: jax.Array  # int32 [T]; -1 writes nothing
+    page_table: jax.Array  # int32 [slots, pages]
+    # The number of rows of every request in a decode bucket; None for runs of any length.
+    tokens_per_request: int | None = dataclasses.field(default=None, metadata={"static": True})
+
+
+class LayerCache(NamedTuple):
+    latents: jax.Array
+    index_keys: jax.Array | None
+
+
+def layer_cache_shapes(
+    config: ModelConfig, num_pages: int, kv_dtype: str, has_indexer: bool
+) -> LayerCache:
+    """A `LayerCache` of `ShapeDtypeStruct`s. All-zero bytes are a valid empty cache."""
+    if kv_dtype not in ("float32", "bfloat16", "fp8"):
+        raise ConfigError(f"the cache type must be float32, bfloat16 or fp8, not {kv_dtype!r}")
+
+    def pages(values: int, rotary: int) -> jax.ShapeDtypeStruct:
+        if kv_dtype == "fp8":
+            row_bytes = values + _SCALE_FIELD_BYTES + 2 * rotary
+            return jax.ShapeDtypeStruct((num_pages, PAGE_SIZE, row_bytes), jnp.uint8)
+        dtype = jnp.uint16 if kv_dtype == "bfloat16" else jnp.float32
+        return jax.ShapeDtypeStruct((num_pages, PAGE_SIZE, values + rotary), dtype)
+
+    latents = pages(config.kv_lora_rank, config.qk_rope_head_dim)
+    index_keys = pages(config.index_head_dim, 0) if has_indexer else None
+    return LayerCache(latents, index_keys)  # type: ignore[arg-type]
+
+
+def random_layer_cache(config: ModelConfig, like: LayerCache, key: jax.Array) -> LayerCache:
+    """A cache shaped as `like` whose rows decode to standard normal values, for benchmarks."""
+
+    def fill(pages: jax.Array, values: int, rotary: int, key: jax.Array) -> jax.Array:
+        rows = jax.random.normal(key, (*pages.shape[:2], values + rotary), jnp.bfloat16)
+        return encode_rows(rows, values, pages.dtype)
+
+    latent_key, index_key = jax.random.split(key)
+    latents = fill(like.latents, config.kv_lora_rank, config.qk_rope_head_dim, latent_key)
+    if like.index_keys is None:
+        return LayerCache(latents, None)
+    return LayerCache(latents, fill(like.index_keys, config.index_head_dim, 0, index_key))
+
+
+def encode_rows(rows: jax.Array, quantized: int, dtype: jnp.dtype) -> jax.Array:
+    """Rows as a cache of `dtype` stores them. In FP8, only the first `quantized` are scaled."""
+    if dtype == jnp.float32:
+        return rows.astype(dtype)
+    if dtype == jnp.uint16:
+        return rows.astype(jnp.bfloat16).view(dtype)
+    values = rows[..., :quantized].astype(jnp.float32)
+    largest = jnp.maximum(jnp.abs(values).max(-1, keepdims=True), _SMALLEST_MAGNITUDE)
+    # Filling the mantissa and then dropping it rounds up to a power of two.
+    bits = lax.bitcast_convert_type(largest * (1 / _E4M3_MAX), jnp.int32)
+    scale = lax.bitcast_convert_type((bits + 0x007FFFFF) & 0x7F800000, jnp.float32)
+    parts = [
+        (values / scale).astype(jnp.float8_e4m3fn),
+        scale,
+        jnp.zeros((*rows.shape[:-1], _SCALE_FIELD_BYTES - 4), jnp.uint8),
+    ]
+    if rows.shape[-1] > quantized:
+        parts.append(rows[..., quantized:].astype(jnp.bfloat16))
+    return jnp.concatenate([part.view(jnp.uint8) for part in parts], -1)
+
+
+def decode_rows(stored: jax.Array, quantized: int) -> jax.Array:
+    """The float32 values of rows made by `encode_rows`."""
+    if stored.dtype == jnp.float32:
+        return stored
+    if stored.dtype == jnp.uint16:
+        return stored.view(jnp.bfloat16).astype(jnp.float32)
+    codes = stored[..., :quantized].view(jnp.float8_e4m3fn).astype(jnp.float32)
+    values = codes * stored[..., quantized : quantized + 4].view(jnp.float32)
+    rotary = stored[..., quantized + _SCALE_FIELD_BYTES :]
+    if not rotary.shape[-1]:
+        return values
+    return jnp.concatenate([values, rotary.view(jnp.bfloat16).astype(jnp.float32)], -1)
+
+
+def write_rows(
+    pages: jax.Array, cache_rows: jax.Array, rows: jax.Array, quantized: int
+) -> jax.Array:
+    """Stores `rows` [T, width] at `cache_rows`, skipping those that are -1."""
+    # A negative index would wrap around; one past the end is dropped.
+    page = jnp.where(cache_rows >= 0, cache_rows // PAGE_SIZE, pages.shape[0])
+    stored = encode_rows(rows, quantized, pages.dtype)
+    return pages.at[page, cache_rows % PAGE_SIZE].set(stored, mode="drop")

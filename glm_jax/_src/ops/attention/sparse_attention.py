@@ -1,0 +1,95 @@
+"""Attention in absorbed form over the cache rows that the indexer selected."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from glm_jax._src.core.model_config import PAGE_SIZE
+from glm_jax._src.ops import native
+from glm_jax._src.ops.attention.cache import decode_rows
+from glm_jax._src.ops.backend import Backend
+from glm_jax._src.ops.tiling import map_token_tiles
+
+_TOKEN_TILE = 8
+_KEY_TILE = 128
+
+_KERNEL_LATENT = 512
+_KERNEL_HEADS = 16
+_KERNEL_KEYS = 64
+# One on each multiprocessor of the smallest supported GPU.
+_RESIDENT_BLOCKS = 132
+
+_Softmax = tuple[jax.Array, jax.Array, jax.Array]
+
+
+def sparse_attention(
+    queries: jax.Array,
+    pages: jax.Array,
+    selection: jax.Array,
+    *,
+    latent_size: int,
+    scale: float,
+    backend: Backend,
+) -> jax.Array:
+    """The softmax-weighted latents [T, heads, latent_size] for `queries` [T, heads, width].
+
+    `selection` [T, k] holds cache rows, then -1. A token that selects nothing gets zeros.
+    """
+    if backend is Backend.REFERENCE:
+        return _reference(queries, pages, selection, latent_size, scale)
+    count, heads, _ = queries.shape
+    merged = jax.ShapeDtypeStruct((count, heads, _KERNEL_LATENT), queries.dtype)
+    results = [merged, *partial_results(count, heads, selection.shape[1])]
+    call = native.cuda_call("glm_sparse_attention", results)
+    return call(queries, pages, selection, scale=np.float32(scale))[0]
+
+
+def partial_results(tokens: int, heads: int, topk: int) -> list[jax.ShapeDtypeStruct]:
+    """The kernel's outputs and log-sums for each run of a selection.
+
+    With few tokens, selections are cut into runs until the blocks fill the device.
+    """
+    blocks = tokens * -(-heads // _KERNEL_HEADS)
+    tiles = -(-topk // _KERNEL_KEYS)
+    run_tiles = -(-tiles // max(_RESIDENT_BLOCKS // blocks, 1))
+    shape = (tokens, heads, -(-tiles // run_tiles))
+    return [
+        jax.ShapeDtypeStruct((*shape, _KERNEL_LATENT), jnp.bfloat16),
+        jax.ShapeDtypeStruct(shape, jnp.float32),
+    ]
+
+
+def _reference(
+    queries: jax.Array, pages: jax.Array, selection: jax.Array, latent_size: int, scale: float
+) -> jax.Array:
+    key_tile = min(_KEY_TILE, selection.shape[1])
+    selection = jnp.pad(
+        selection, [(0, 0), (0, -selection.shape[1] % key_tile)], constant_values=-1
+    )
+    highest = lax.Precision.HIGHEST
+
+    def attend(queries: jax.Array, selection: jax.Array) -> jax.Array:
+        scaled = queries.astype(jnp.float32) * scale
+
+        def accumulate(step: jax.Array, state: _Softmax) -> _Softmax:
+            peak, total, output = state
+            rows = lax.dynamic_slice_in_dim(selection, step * key_tile, key_tile, 1)
+            stored = pages.at[rows // PAGE_SIZE, rows % PAGE_SIZE].get(mode="clip")
+            # An unselected row may hold NaN, which a zero weight would not remove.
+            keys = jnp.where(rows[..., None] >= 0, decode_rows(stored, latent_size), 0)
+            scores = jnp.einsum("thd,tkd->thk", scaled, keys, precision=highest)
+            scores = jnp.where(rows[:, None] >= 0, scores, -jnp.inf)
+            new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
+            weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+            # Summing the rotary columns too is cheaper than copying the tile without them.
+            output = output * decay + jnp.einsum("thk,tkd->thd", weights, keys, precision=highest)
+            return new_peak, total * decay + weights.sum(-1, keepdims=True), output
+
+        zeros = jnp.zeros_like(scaled[..., :1])
+        start = (zeros + jnp.finfo(jnp.float32).min, zeros, jnp.zeros_like(scaled))
+        steps = -(-(selection >= 0).sum(1).max() // key_tile)
+        _, total, output = lax.fori_loop(0, steps, accumulate, start)
+        return (output[..., :latent_size] / jnp.where(total == 0, 1, total)).astype(queries.dtype)
+
+    return map_token_tiles(attend, _TOKEN_TILE, queries, selection)

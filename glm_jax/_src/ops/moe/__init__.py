@@ -1,0 +1,1 @@
+"""The router, the experts, and the open top-k sum that they leave."""

@@ -1,0 +1,145 @@
+"""Runs each block's CUDA kernels beside its reference, at one rank's shapes, on random weights."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from glm_jax._src.core.model_config import PAGE_SIZE
+from glm_jax._src.model.attention import Attention
+from glm_jax._src.model.mlp import DenseMLP, MoE
+from glm_jax._src.model.vocabulary import Head
+from glm_jax._src.ops.attention import cache as paged_cache
+from glm_jax._src.ops.backend import Backend
+from glm_jax._src.ops.linear import linear
+from glm_jax._src.runner.layout import Layout
+from glm_jax._src.weights.dummy import DummySource
+
+# Above 128 tokens the prefill kernels take over from the decode ones.
+_DECODE_TOKENS, _PREFILL_TOKENS = 4, 192
+# Several BF16 roundings apart. An FP8 cache adds roundings that can fall either way.
+_LIMIT, _FP8_LIMIT = 0.03, 0.06
+# Positions whose scores nearly tie may be picked by one side only.
+_SELECTION_LIMIT = 0.1
+
+
+class Deviation(NamedTuple):
+    """How far a kernel is from its reference, and how far it may be."""
+
+    error: float
+    limit: float
+
+
+def block_checks(layout: Layout) -> dict[str, Callable[[], dict[str, Deviation]]]:
+    """Each check runs on the default device, and gives a deviation for each of its results."""
+    model = layout.model
+    source = DummySource(model, 0, layout.ranks, jnp.dtype(jnp.bfloat16))
+    checks: dict[str, Callable[[], dict[str, Deviation]]] = {
+        "projection": functools.partial(_projection, source)
+    }
+    if not all(model.layer_is_moe):
+        checks["dense MLP"] = functools.partial(_dense_mlp, source)
+    for phase, tokens in [("decode", _DECODE_TOKENS), ("prefill", _PREFILL_TOKENS)]:
+        checks[f"attention, {phase}"] = functools.partial(
+            _attention, source, layout.kv_dtype, tokens
+        )
+        if any(model.layer_is_moe):
+            checks[f"MoE, {phase}"] = functools.partial(_moe, source, tokens)
+        if layout.drafts:
+            mtp = source.scope(f"model.layers.{model.num_hidden_layers}")
+            checks[f"MTP's MoE, {phase}"] = functools.partial(_moe, mtp, tokens)
+    return checks
+
+
+def _worst_row(actual: Any, expected: Any) -> float:
+    """The largest relative error of a row. It is NaN if any value is."""
+    actual, expected = np.asarray(actual, np.float32), np.asarray(expected, np.float32)
+    return float(
+        np.max(np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1))
+    )
+
+
+def _inputs(source: DummySource, tokens: int) -> np.ndarray:
+    shape = (tokens, source.config.hidden_size)
+    return np.random.default_rng(tokens).standard_normal(shape).astype(source.dtype)
+
+
+def _both(function: Callable[..., Any], *arguments: Any) -> list[Any]:
+    """The results with the kernels, then with the references."""
+    return [
+        jax.device_get(jax.jit(functools.partial(function, backend=backend))(*arguments))
+        for backend in (Backend.CUDA, Backend.REFERENCE)
+    ]
+
+
+def _projection(source: DummySource) -> dict[str, Deviation]:
+    weight = Head(source.config, source).weight[...]
+    results = _both(linear, _inputs(source, _DECODE_TOKENS), weight)
+    return {"output": Deviation(_worst_row(*results), _LIMIT)}
+
+
+def _dense_mlp(source: DummySource) -> dict[str, Deviation]:
+    block = DenseMLP(source.config, source)
+    results = _both(DenseMLP.__call__, block, _inputs(source, _DECODE_TOKENS))
+    return {"output": Deviation(_worst_row(*results), _LIMIT)}
+
+
+def _moe(source: DummySource, tokens: int) -> dict[str, Deviation]:
+    def run(block: MoE, x: jax.Array, backend: Backend) -> Any:
+        valid = jnp.ones(tokens, bool)
+        output = block(x, valid, defer=False, backend=backend)
+        return output.routed, output.shared_output, block.route(x, valid, backend)[0]
+
+    kernel, reference = _both(run, MoE(source.config, source), _inputs(source, tokens))
+    same_experts = np.all(np.sort(kernel[2]) == np.sort(reference[2]), axis=1)
+    # A near tie may send one token to another expert. If all differ, all count.
+    rows = same_experts | ~same_experts.any()
+    return {
+        "tokens routed otherwise": Deviation(1 - same_experts.mean(), 0.02),
+        "routed experts": Deviation(_worst_row(kernel[0][rows], reference[0][rows]), _LIMIT),
+        "shared expert": Deviation(_worst_row(kernel[1], reference[1]), _LIMIT),
+    }
+
+
+def _attention(source: DummySource, kv_dtype: str, count: int) -> dict[str, Deviation]:
+    """New tokens at the end of a context of which the indexer must drop half."""
+    config = source.config
+    pages = -(-(2 * config.index_topk + count) // PAGE_SIZE)
+    table = np.random.default_rng(0).permutation(pages).astype(np.int32)
+    positions = np.arange(pages * PAGE_SIZE - count, pages * PAGE_SIZE, dtype=np.int32)
+    rows = table[positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+    fields = jax.device_put((positions, np.zeros_like(positions), rows, table[None]))
+    tokens = paged_cache.TokenBatch(*fields)
+    if count == _DECODE_TOKENS:
+        tokens = dataclasses.replace(tokens, tokens_per_request=count)
+
+    @jax.jit
+    def run(block: Attention, x: jax.Array, tokens: paged_cache.TokenBatch) -> Any:
+        shapes = paged_cache.layer_cache_shapes(config, pages, kv_dtype, has_indexer=True)
+        cache = paged_cache.random_layer_cache(config, shapes, jax.random.key(0, impl="rbg"))
+        output, written, selection = block(x, cache, tokens, None, backend=Backend.CUDA)
+        _, due, due_selection = block(x, cache, tokens, None, backend=Backend.REFERENCE)
+        # With the kernel's selection, so that near ties in the indexer do not blur this.
+        due_output, _, _ = block(x, cache, tokens, selection, backend=Backend.REFERENCE)
+
+        def new_rows(stored: Any, width: int) -> jax.Array:
+            return paged_cache.decode_rows(stored.reshape(-1, stored.shape[-1])[rows], width)
+
+        widths = (config.kv_lora_rank, config.index_head_dim)
+        caches = [[new_rows(*pair) for pair in zip(each, widths)] for each in (written, due)]
+        return (output, due_output), *zip(*caches), (selection, due_selection)
+
+    block = Attention(config, source, has_indexer=True)
+    outputs, latents, keys, selections = jax.device_get(run(block, _inputs(source, count), tokens))
+    missed = max(np.isin(due, picked, invert=True).mean() for picked, due in zip(*selections))
+    limit = _FP8_LIMIT if kv_dtype == "fp8" else _LIMIT
+    return {
+        "output": Deviation(_worst_row(*outputs), limit),
+        "cached latents": Deviation(_worst_row(*latents), limit),
+        "cached indexer keys": Deviation(_worst_row(*keys), limit),
+        "positions missed by the indexer": Deviation(float(missed), _SELECTION_LIMIT),
+    }

@@ -1,0 +1,1 @@
+"""`glm-jax profile`."""

@@ -1,0 +1,1 @@
+"""What the weights are, where they come from, and how a rank stores them."""

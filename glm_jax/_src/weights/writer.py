@@ -1,0 +1,153 @@
+"""Quantizes matrices and writes checkpoints as their publishers do, with numpy alone."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import safetensors.numpy
+
+from glm_jax._src.weights.formats import FP8_TILE, NVFP4_GROUP, Format
+from glm_jax._src.weights.shards import INDEX_FILE
+
+_E2M1_MAX = np.float32(6)
+_E4M3_MAX = np.float32(448)
+_E4M3_SMALLEST = np.float32(2**-9)
+
+
+def encode_matrix(name: str, matrix: np.ndarray, format: Format) -> dict[str, np.ndarray]:
+    """Returns the tensors that store `matrix`, [out, in], as the module `name`."""
+    matrix = np.asarray(matrix, np.float32)
+    if format is Format.DENSE:
+        return {f"{name}.weight": matrix.astype(ml_dtypes.bfloat16)}
+    if format is Format.FP8_BLOCK:
+        values, scales = _quantize_fp8(matrix, (FP8_TILE, FP8_TILE))
+        return {f"{name}.weight": values, f"{name}.weight_scale_inv": scales}
+    if format is Format.FP8_TENSOR:
+        values, scales = _quantize_fp8(matrix, (matrix.shape[0], matrix.shape[1]))
+        return {
+            f"{name}.weight": values,
+            f"{name}.weight_scale": scales.reshape(()),
+            f"{name}.input_scale": np.ones((), np.float32),
+        }
+    return nvfp4_tensors(name, *_quantize_nvfp4(matrix), format)
+
+
+def nvfp4_tensors(
+    name: str, packed: np.ndarray, scales: np.ndarray, global_scale: float, format: Format
+) -> dict[str, np.ndarray]:
+    """Names the parts of the matrix `code * scales * global_scale` as `format` does."""
+    if format is Format.MODELOPT_NVFP4:
+        return {
+            f"{name}.weight": packed,
+            f"{name}.weight_scale": scales,
+            f"{name}.weight_scale_2": np.array(global_scale, np.float32),
+            f"{name}.input_scale": np.ones((), np.float32),
+        }
+    return {
+        f"{name}.weight_packed": packed,
+        f"{name}.weight_scale": scales,
+        f"{name}.weight_global_scale": np.array([1 / global_scale], np.float32),
+        f"{name}.input_global_scale": np.ones(1, np.float32),
+    }
+
+
+def quantization_config(format: Format, ignore: Sequence[str] = ()) -> dict[str, Any]:
+    """The `quantization_config` of config.json. `ignore` lists the modules left in BF16."""
+    if format is Format.FP8_BLOCK:
+        return {
+            "quant_method": "fp8",
+            "activation_scheme": "dynamic",
+            "weight_block_size": [FP8_TILE, FP8_TILE],
+            "modules_to_not_convert": list(ignore),
+        }
+    if format is Format.FP8_TENSOR:
+        return {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": list(ignore)}
+    weights = {"num_bits": 4, "type": "float", "group_size": NVFP4_GROUP, "dynamic": False}
+    if format is Format.MODELOPT_NVFP4:
+        method = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+    elif format is Format.COMPRESSED_TENSORS_NVFP4:
+        method = {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}
+        weights["strategy"] = "tensor_group"
+    else:
+        raise ValueError("A dense checkpoint has no quantization_config.")
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    return {**method, "config_groups": groups, "ignore": list(ignore)}
+
+
+def write_checkpoint(
+    folder: Path,
+    config: Mapping[str, Any],
+    tensors: Mapping[str, np.ndarray],
+    *,
+    shard_bytes: int = 5 << 30,
+) -> None:
+    """Writes config.json and the tensors: one file, or numbered shards with their index."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for stale in [*folder.glob("model*.safetensors"), *folder.glob(INDEX_FILE)]:
+        stale.unlink()
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+    shards = _split(tensors.items(), shard_bytes)
+    if len(shards) == 1:
+        _save(shards[0], folder / "model.safetensors")
+        return
+    weight_map: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        _save(shard, folder / file)
+        weight_map |= dict.fromkeys(shard, file)
+    total_size = sum(tensor.nbytes for tensor in tensors.values())
+    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+    (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n")
+
+
+def _split(
+    tensors: Iterable[tuple[str, np.ndarray]], shard_bytes: int
+) -> list[dict[str, np.ndarray]]:
+    shards: list[dict[str, np.ndarray]] = [{}]
+    used = 0
+    for name, tensor in tensors:
+        if shards[-1] and used + tensor.nbytes > shard_bytes:
+            shards.append({})
+            used = 0
+        shards[-1][name] = np.asarray(tensor, order="C")  # safetensors ignores strides.
+        used += tensor.nbytes
+    return shards
+
+
+def _save(tensors: dict[str, np.ndarray], path: Path) -> None:
+    safetensors.numpy.save_file(tensors, path, metadata={"format": "pt"})
+    path.chmod(0o644)
+
+
+def _scale_to(largest: np.ndarray, limit: np.float32) -> np.ndarray:
+    """The scale that maps `largest` onto `limit`; 1 where there is nothing to scale."""
+    return np.where(largest > 0, largest / limit, np.float32(1))
+
+
+def _to_e4m3(values: np.ndarray) -> np.ndarray:
+    return np.clip(values, -_E4M3_MAX, _E4M3_MAX).astype(ml_dtypes.float8_e4m3fn)
+
+
+def _quantize_fp8(matrix: np.ndarray, block: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+    rows, columns = matrix.shape
+    largest = np.maximum.reduceat(np.abs(matrix), np.arange(0, rows, block[0]), axis=0)
+    largest = np.maximum.reduceat(largest, np.arange(0, columns, block[1]), axis=1)
+    scales = _scale_to(largest, _E4M3_MAX)
+    spread = scales.repeat(block[0], axis=0).repeat(block[1], axis=1)[:rows, :columns]
+    return _to_e4m3(matrix / spread), scales
+
+
+def _quantize_nvfp4(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
+    rows, columns = matrix.shape
+    groups = matrix.reshape(rows, columns // NVFP4_GROUP, NVFP4_GROUP)
+    largest = np.abs(groups).max(axis=-1)
+    global_scale = _scale_to(largest.max(), _E2M1_MAX * _E4M3_MAX)
+    scales = _to_e4m3(np.maximum(_scale_to(largest, _E2M1_MAX * global_scale), _E4M3_SMALLEST))
+    scaled = groups / (scales.astype(np.float32) * global_scale)[..., None]
+    codes = np.clip(scaled, -_E2M1_MAX, _E2M1_MAX).astype(ml_dtypes.float4_e2m1fn).view(np.uint8)
+    codes = codes.reshape(rows, columns)
+    return codes[:, 0::2] | (codes[:, 1::2] << 4), scales, float(global_scale)

@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+
+from glm_jax import SamplingParams
+from glm_jax._src.core.errors import RequestError
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("temperature", -1),
+        ("temperature", float("nan")),
+        ("temperature", 1e300),
+        ("temperature", "hot"),
+        ("top_p", 0),
+        ("top_k", 1.5),
+        ("min_p", 2),
+        ("repetition_penalty", 1e-40),
+        ("frequency_penalty", 3),
+        ("max_tokens", 0),
+        ("max_tokens", True),
+        ("min_tokens", 11),
+        ("seed", 2**64),
+        ("logprobs", 21),
+        ("stop", [""]),
+        ("stop", 7),
+        ("stop_token_ids", [-1]),
+        ("logit_bias", {1: float("inf")}),
+        ("logit_bias", {"1": 1}),
+    ],
+)
+def test_a_bad_setting_is_refused_by_name(name, value):
+    with pytest.raises(RequestError, match=name):
+        SamplingParams(**{"max_tokens": 10, name: value})
+
+
+def test_a_lone_stop_string_is_not_split_into_characters():
+    assert SamplingParams(stop="END").stop == ("END",)
+
+
+def test_none_and_numpy_values_are_accepted():
+    params = SamplingParams(stop=None, presence_penalty=None, seed=np.int64(3))
+    assert params == SamplingParams(seed=3)

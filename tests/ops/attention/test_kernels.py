@@ -1,0 +1,158 @@
+"""The whole attention block on CUDA against the reference, stage by stage."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from glm_jax._src.core.errors import KernelUnavailableError
+from glm_jax._src.model.attention import Attention
+from glm_jax._src.ops.attention import kernels
+from glm_jax._src.ops.attention.cache import decode_rows, encode_rows, layer_cache_shapes
+from glm_jax._src.ops.backend import Backend
+from tests.support.attention import (
+    REAL_RANK,
+    TINY,
+    RandomSource,
+    cache_rows_of,
+    run_layer,
+    shuffled_page_table,
+    token_batch,
+)
+
+SMALL = dataclasses.replace(
+    REAL_RANK,
+    hidden_size=320,
+    num_attention_heads=2,
+    q_lora_rank=64,
+    qk_nope_head_dim=48,
+    v_head_dim=96,
+    index_topk=70,
+)
+FORMATS = pytest.mark.parametrize("kv_dtype", ["fp8", "bfloat16"])
+
+
+@functools.cache
+def layer_of(config):
+    return Attention(config, RandomSource(np.dtype(jnp.bfloat16)), has_indexer=True)
+
+
+@functools.cache
+def random_rows(width, quantized, dtype):
+    rows = np.random.default_rng(0).standard_normal((4099, width), np.float32)
+    return np.asarray(jax.jit(encode_rows, static_argnums=(1, 2))(rows, quantized, dtype))
+
+
+def cache_before(config, runs, table, kv_dtype):
+    """Random rows at the positions before each run, and NaN everywhere else."""
+    shapes = layer_cache_shapes(config, table.max() + 1, kv_dtype, has_indexer=True)
+    used = [cache_rows_of(table, s, np.arange(first)) for s, first, _ in runs if s is not None]
+    used = np.concatenate(used)
+
+    def fill(shape, width, quantized):
+        pool = random_rows(width, quantized, shape.dtype)
+        pages = np.full(shape.shape, np.iinfo(shape.dtype).max, shape.dtype)
+        pages.reshape(-1, shape.shape[-1])[used] = pool[used % len(pool)]
+        return jnp.asarray(pages)
+
+    return type(shapes)(fill(shapes.latents, 576, 512), fill(shapes.index_keys, 128, 128))
+
+
+def assert_rows_close(actual, expected, bound):
+    actual, expected = np.float32(actual), np.float32(expected)
+    errors = np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+    assert errors.max() < bound
+
+
+def check(config, runs, kv_dtype, size=None, tokens_per_request=None, table_width=None):
+    pages = max(-(-(first + count) // 64) for _, first, count in runs)
+    table = shuffled_page_table(len(runs), pages, table_width or pages + 2)
+    tokens = token_batch(runs, table, size)
+    tokens = dataclasses.replace(tokens, tokens_per_request=tokens_per_request)
+    real = np.asarray(tokens.positions) >= 0
+    x = np.random.default_rng(1).standard_normal((len(real), config.hidden_size))
+    x = np.where(real[:, None], x, np.nan).astype(jnp.bfloat16)
+    layer, before = layer_of(config), cache_before(config, runs, table, kv_dtype)
+
+    program = jax.make_jaxpr(lambda: layer(x, before, tokens, None, backend=Backend.CUDA))()
+    assert "glm_attention" in str(program)
+    out, cache, selection = run_layer(layer, x, before, tokens, None, Backend.CUDA)
+    _, expected_cache, expected = run_layer(layer, x, before, tokens, None, Backend.REFERENCE)
+
+    written = np.asarray(tokens.cache_rows)[real]
+    for width, *arrays in zip((512, 128), before, cache, expected_cache, strict=True):
+        old, new, wanted = (np.asarray(a).reshape(-1, a.shape[-1]) for a in arrays)
+        np.testing.assert_array_equal(np.flatnonzero((old != new).any(1)), np.sort(written))
+        decode = jax.jit(functools.partial(decode_rows, quantized=width))
+        bound = 0.04 if kv_dtype == "fp8" else 0.006
+        assert_rows_close(decode(new[written]), decode(wanted[written]), bound)
+
+    # Rounding may swap a few positions whose scores nearly tie at the edge of the selection.
+    for ours, theirs in zip(np.asarray(selection), np.asarray(expected), strict=True):
+        np.testing.assert_array_equal(ours >= 0, theirs >= 0)
+        assert len(np.setdiff1d(theirs, ours)) <= 2 + config.index_topk // 50
+
+    attended, _, _ = run_layer(layer, x, before, tokens, selection, Backend.REFERENCE)
+    assert_rows_close(np.asarray(out)[real], np.asarray(attended)[real], 0.03)
+
+    shared, _, _ = run_layer(layer, x, before, tokens, selection, Backend.CUDA)
+    assert_rows_close(np.asarray(shared)[real], np.asarray(attended)[real], 0.03)
+
+    x = np.where(real[:, None], x, np.zeros_like(x))
+    with_zero_padding, _, _ = run_layer(layer, x, before, tokens, None, Backend.CUDA)
+    np.testing.assert_array_equal(np.float32(with_zero_padding)[real], np.float32(out)[real])
+
+
+@pytest.mark.gpu
+@pytest.mark.emulated
+def test_decode_across_page_edges_and_the_budget():
+    runs = [(0, 69, 2), (1, 191, 2), (None, 0, 2), (2, 0, 2)]
+    check(SMALL, runs, "fp8", tokens_per_request=2)
+
+
+@pytest.mark.gpu
+@pytest.mark.emulated
+def test_mixed_runs_with_outside_projections_and_several_score_tiles(monkeypatch):
+    monkeypatch.setattr(kernels, "_SCORED_TOKENS", 16)
+    check(SMALL, [(0, 1100, 1), (1, 90, 2), (2, 45, 31)], "bfloat16", size=36)
+
+
+@pytest.mark.gpu
+@FORMATS
+@pytest.mark.parametrize("requests", [1, 3, 7])
+def test_real_decode(kv_dtype, requests):
+    firsts = [25_000, 2045, 0, 4094, 2048, 61, 9000]
+    runs = [(slot, first, 4) for slot, first in enumerate(firsts[:requests])]
+    check(REAL_RANK, runs, kv_dtype, tokens_per_request=4, table_width=1 << 14)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("requests", "each"), [(7, 1), (5, 6), (32, 4)])
+def test_other_decode_buckets(requests, each):
+    runs = [(slot, 3000 + 97 * slot, each) for slot in range(requests)]
+    check(REAL_RANK, runs, "fp8", tokens_per_request=each)
+
+
+@pytest.mark.gpu
+@FORMATS
+def test_real_prefill_after_decodes(kv_dtype):
+    runs = [(0, 9000, 1), (1, 5, 1), (2, 3000, 3), (3, 1800, 700), (4, 0, 200)]
+    check(REAL_RANK, runs, kv_dtype, size=1024)
+
+
+@pytest.mark.gpu
+def test_rotation_and_selection_at_a_million_positions():
+    config = dataclasses.replace(SMALL, num_attention_heads=64)
+    check(config, [(0, 1_000_000, 1)], "fp8", tokens_per_request=1)
+
+
+def test_sizes_that_the_kernels_lack_are_named():
+    with pytest.raises(KernelUnavailableError, match="kv_lora_rank = 512, not 20"):
+        kernels.check_supported(TINY, heads=4)
+
+
+def test_scratch_stays_bounded_at_a_million_positions():
+    assert kernels.scratch_bytes(REAL_RANK, 16, tokens=8192, table_pages=1 << 14) < 2 << 30

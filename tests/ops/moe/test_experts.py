@@ -1,0 +1,131 @@
+"""The packed layout and the routed experts, against NumPy on the matrices as they are stored."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from glm_jax._src.core.errors import KernelUnavailableError
+from glm_jax._src.ops.backend import Backend
+from glm_jax._src.ops.moe.experts import routed_experts
+from glm_jax._src.ops.moe.packing import pack_experts, project
+from glm_jax._src.ops.moe.stored import StoredExperts
+from tests.support.experts import (
+    decode,
+    expected_rows,
+    random_experts,
+    random_routes,
+    rows_by_route,
+    run_kernel,
+    worst_row_error,
+)
+
+emulated = functools.partial(pytest.param, marks=pytest.mark.emulated)
+BOTH_BACKENDS = [
+    Backend.REFERENCE,
+    pytest.param(Backend.CUDA, marks=[pytest.mark.gpu, pytest.mark.emulated]),
+]
+# BF16 activations and results are off by 0.2% each; FP8 weights are also rounded to BF16.
+BF16_ERROR = 8e-3
+
+
+def run(backend, x, ids, experts):
+    function = functools.partial(routed_experts, backend=backend)
+    if backend is Backend.CUDA:
+        return rows_by_route(*run_kernel("glm_routed_experts", function, x, ids, experts))
+    return rows_by_route(*jax.jit(function)(x, ids, experts))
+
+
+def tokens_and_routes(tokens, hidden, count, top_k, dtype=jnp.bfloat16):
+    """The second token, if there is one, is padding full of NaN."""
+    rng = np.random.default_rng(tokens)
+    x = rng.standard_normal((tokens, hidden), np.float32).astype(dtype)
+    ids = random_routes(rng, tokens, count, top_k)
+    x[1:2], ids[1:2] = np.nan, -1
+    return x, ids
+
+
+@pytest.mark.parametrize(
+    ("format", "tokens", "hidden", "width"),
+    [("nvfp4", 4, 96, 16), ("fp8", 200, 128, 128), ("dense", 1, 72, 40)],
+)
+def test_reference_is_exact_in_float32(format, tokens, hidden, width):
+    stored = random_experts(format, 5, hidden, width, jnp.float32)
+    x, ids = tokens_and_routes(tokens, hidden, 5, 4, np.float32)
+    rows = run(Backend.REFERENCE, x, ids, pack_experts(*stored))
+    assert worst_row_error(rows, expected_rows(x, ids, stored)) < 3e-6
+
+
+@pytest.mark.parametrize("backend", BOTH_BACKENDS)
+def test_gate_and_up_keep_their_own_global_scales(backend):
+    def ones(scale):
+        codes, blocks = np.full((1, 64, 32), 0x22, np.uint8), np.ones((1, 64, 4), jnp.float8_e4m3fn)
+        return StoredExperts("nvfp4", codes, blocks, np.float32([scale]))
+
+    experts = pack_experts(ones(0.5), ones(2), ones(1))
+    x = np.eye(1, 64, dtype=jnp.bfloat16)
+    rows = run(backend, x, np.zeros((1, 1), np.int32), experts)
+    np.testing.assert_allclose(rows, 64 * 0.5 / (1 + np.exp(-0.5)) * 2, rtol=BF16_ERROR)
+
+
+def test_packing_changes_no_weight():
+    stored = random_experts("nvfp4", 5, 96, 16, jnp.float32)
+    experts = pack_experts(*stored)
+    matrix = jax.jit(project)(np.eye(128), experts.gate_up[3]).T[1:32:2, :96]
+    np.testing.assert_array_equal(matrix * experts.scales[3, 1], decode(stored[1], 3))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("format", "tokens", "count", "top_k", "hidden", "width"),
+    [
+        emulated("nvfp4", 1, 4, 2, 1088, 64),  # a second stage with one block in it
+        emulated("nvfp4", 35, 3, 2, 64, 320),  # several tiles an expert
+        emulated("fp8", 20, 2, 2, 320, 64),
+        emulated("dense", 35, 2, 2, 320, 64),
+        emulated("nvfp4", 130, 3, 1, 320, 64),  # the grouped GEMM from here
+        emulated("fp8", 130, 2, 1, 64, 64),
+        emulated("dense", 130, 1, 1, 192, 64),
+        ("nvfp4", 128, 32, 8, 1024, 2048),
+        ("fp8", 1000, 16, 8, 1024, 192),
+    ],
+)
+def test_kernels_match_numpy(format, tokens, count, top_k, hidden, width):
+    stored = random_experts(format, count, hidden, width)
+    x, ids = tokens_and_routes(tokens, hidden, count, top_k)
+    rows = run(Backend.CUDA, x, ids, pack_experts(*stored))
+    assert worst_row_error(rows, expected_rows(x, ids, stored)) < BF16_ERROR
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("format", "count", "batches"),
+    [("nvfp4", 256, (4, 128, 2048)), ("fp8", 48, (28, 512)), ("dense", 24, (1, 512))],
+)
+def test_kernels_match_the_reference_at_real_shapes_and_repeat_their_bits(format, count, batches):
+    experts = pack_experts(*random_experts(format, count, 6144, 512))
+
+    def by_route(backend, x, ids, experts):
+        rows, route_map = routed_experts(x, ids, experts, backend=backend)
+        return jnp.where(route_map[..., None] < 0, 0, rows[route_map]).astype(jnp.float32)
+
+    kernel, reference = (
+        jax.jit(functools.partial(by_route, backend))
+        for backend in (Backend.CUDA, Backend.REFERENCE)
+    )
+    for tokens in batches:
+        x, spread = tokens_and_routes(tokens, 6144, count, 8)
+        crowded = np.where(spread < 0, -1, count - 1 - np.arange(8, dtype=np.int32))
+        for ids in (spread, crowded, np.full_like(spread, -1)):
+            rows = kernel(x, ids, experts)
+            assert worst_row_error(rows, reference(x, ids, experts)) < BF16_ERROR
+            assert all(jnp.array_equal(kernel(x, ids, experts), rows) for _ in range(10))
+
+
+def test_kernel_refuses_float32():
+    experts = jax.eval_shape(lambda: pack_experts(*random_experts("nvfp4", 2, 64, 64)))
+    x, ids = tokens_and_routes(1, 64, 2, 1, np.float32)
+    with pytest.raises(KernelUnavailableError, match="bfloat16, not float32"):
+        routed_experts(x, ids, experts, backend=Backend.CUDA)
