@@ -63,7 +63,7 @@ class Loop:
 
 
 def decode_step(context: int) -> float:
-    """Seconds a step while eight requests decode, and one more as long waits for a slot."""
+    """Seconds per step while eight requests decode, and one more as long waits for a slot."""
     # Room for what the first requests generate while the last are still being prefilled.
     growth = DRAFTS * (2 * STEPS + RUNNING * context // (BUDGET // 2))
     limit = context + growth
@@ -89,7 +89,7 @@ def prefill_step(context: int) -> float:
 
 
 def queue_step(queued: int) -> float:
-    """Seconds a step while a queue of short requests drains."""
+    """Seconds per step while a queue of short requests drains."""
     loop = Loop(1024, 1024, RUNNING)
     requests = [loop.add(200, 16) for _ in range(queued)]
     while loop.scheduler.has_requests:

@@ -1,6 +1,6 @@
 """Marks the demo model on held-out questions, with the MoE tail fused and unfused.
 
-Exits non-zero unless it is right 95% of the time on each task, accepts 2.8 tokens a step, and
+Exits non-zero unless it is right 95% of the time on each task, accepts 2.8 tokens per step, and
 scores the same both ways, within the standard error.
 """
 

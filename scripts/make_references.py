@@ -65,7 +65,7 @@ def run_sequence(model: GlmMoeDsaForCausalLM, runs: tuple[int, ...], seed: int) 
 def first_selection(model: GlmMoeDsaForCausalLM, tokens: np.ndarray) -> np.ndarray:
     seen = []
     indexer = model.model.layers[0].self_attn.indexer
-    with indexer.register_forward_hook(lambda _, __, selection: seen.append(selection)):
+    with indexer.register_forward_hook(lambda _, __, topk_indices: seen.append(topk_indices)):
         oracle.logprobs(model, tokens)
     return np.sort(seen[0][0].numpy())
 

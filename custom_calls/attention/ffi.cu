@@ -67,12 +67,12 @@ LinearArgs Product(const Input& x, int depth, const ffi::AnyBuffer& weights,
 
 // Scores and selects for as many tokens at a time as the score buffer has rows.
 ffi::Error RunIndexer(const PrepareParams& prepared, int group, int topk, Pages keys,
-                      const ffi::AnyBuffer& scores, int* selection, cudaStream_t stream) {
+                      const ffi::AnyBuffer& scores, int* topk_indices, cudaStream_t stream) {
   const Tokens& all = prepared.tokens;
   for (int first = 0; first < all.count; first += Size(scores, 0)) {
     Tokens tokens = all;
     tokens.count = std::min(Size(scores, 0), all.count - first);
-    tokens.positions += first, tokens.slots += first, tokens.cache_rows += first;
+    tokens.positions += first, tokens.slots += first, tokens.slot_mapping += first;
     const IndexScoreParams scoring = {
         tokens,
         group,
@@ -82,7 +82,8 @@ ffi::Error RunIndexer(const PrepareParams& prepared, int group, int topk, Pages 
         prepared.head_weights + first * kIndexHeads,
         Data<float>(scores)};
     GLM_LAUNCH(LaunchIndexScores(scoring, true, stream));
-    const TopKParams selecting = {tokens, topk, scoring.scores, selection + size_t(first) * topk};
+    const TopKParams selecting = {tokens, topk, scoring.scores,
+                                  topk_indices + size_t(first) * topk};
     GLM_LAUNCH(LaunchTopK(selecting, true, stream));
   }
   return ffi::Error::Success();
@@ -92,7 +93,7 @@ ffi::Error RunIndexer(const PrepareParams& prepared, int group, int topk, Pages 
 // results the first two products and the block's partial. Without, they are those two products.
 // Then follow, with `indexes`, the key pages and as results those, the selection and three
 // scratch arrays; without, the selection to use.
-ffi::Error Attention(cudaStream_t stream, Ints positions, Ints slots, Ints cache_rows,
+ffi::Error Attention(cudaStream_t stream, Ints positions, Ints slots, Ints slot_mapping,
                      IntMatrix page_table, ffi::BufferR3<ffi::BF16> kv_up,
                      ffi::BufferR1<ffi::F32> norms, ffi::AnyBuffer, ffi::RemainingArgs operands,
                      ffi::Result<ffi::AnyBuffer> latents, ffi::ResultBufferR2<ffi::BF16> values,
@@ -115,7 +116,7 @@ ffi::Error Attention(cudaStream_t stream, Ints positions, Ints slots, Ints cache
   prepare.tokens = {count,
                     positions.typed_data(),
                     slots.typed_data(),
-                    cache_rows.typed_data(),
+                    slot_mapping.typed_data(),
                     page_table.typed_data(),
                     Size(page_table, 1)};
   prepare.heads = heads, prepare.query_rank = query_rank;
@@ -151,7 +152,7 @@ ffi::Error Attention(cudaStream_t stream, Ints positions, Ints slots, Ints cache
   const ffi::AnyBuffer selector = extras.Operand();
   SparseAttentionParams attend = {};
   if (indexes) {
-    const ffi::AnyBuffer keys = extras.Result(), selection = extras.Result();
+    const ffi::AnyBuffer keys = extras.Result(), topk_indices = extras.Result();
     GLM_REQUIRE(HasRows(keys, kIndexRowBytes<true>, kIndexRowBytes<false>) &&
                     keys.element_type() == latents->element_type() &&
                     Size(keys, 0) == Size(*latents, 0),
@@ -159,13 +160,13 @@ ffi::Error Attention(cudaStream_t stream, Ints positions, Ints slots, Ints cache
     prepare.index_keys = Data<char>(keys);
     prepare.index_queries = Data<uint32_t>(extras.Result());
     prepare.head_weights = Data<float>(extras.Result());
-    attend.selection = Data<int>(selection), attend.topk = Size(selection, 1);
+    attend.topk_indices = Data<int>(topk_indices), attend.topk = Size(topk_indices, 1);
     GLM_LAUNCH(LaunchPrepare(prepare, projects, stream));
     ffi::Error error = RunIndexer(prepare, group, attend.topk, PagesIn(keys), extras.Result(),
-                                  Data<int>(selection), stream);
+                                  Data<int>(topk_indices), stream);
     if (error.failure()) return error;
   } else {
-    attend.selection = Data<int>(selector), attend.topk = Size(selector, 1);
+    attend.topk_indices = Data<int>(selector), attend.topk = Size(selector, 1);
     GLM_LAUNCH(LaunchPrepare(prepare, projects, stream));
   }
 
@@ -192,19 +193,19 @@ ffi::Error Attention(cudaStream_t stream, Ints positions, Ints slots, Ints cache
 }
 
 ffi::Error SparseAttention(cudaStream_t stream, ffi::BufferR3<ffi::BF16> queries,
-                           ffi::AnyBuffer latents, IntMatrix selection,
+                           ffi::AnyBuffer latents, IntMatrix topk_indices,
                            ffi::ResultBufferR3<ffi::BF16> merged,
                            ffi::Result<ffi::AnyBuffer> partials,
                            ffi::Result<ffi::AnyBuffer> log_sums, float scale) {
   GLM_REQUIRE(HasRows(latents, kLatentRowBytes<true>, kLatentRowBytes<false>) &&
                   Size(queries, 2) == kKeyWidth,
               "glm_sparse_attention: needs 512 + 64 values a query, and BF16 or FP8 pages of them");
-  GLM_REQUIRE(Size(selection, 0) == Size(queries, 0) && Size(selection, 1) <= kMaxSelected,
+  GLM_REQUIRE(Size(topk_indices, 0) == Size(queries, 0) && Size(topk_indices, 1) <= kMaxSelected,
               "glm_sparse_attention: needs up to 2048 selected rows for each token");
   SparseAttentionParams attend = {};
   attend.queries = Data<Bf16>(queries), attend.scale = scale;
   attend.latents = PagesIn(latents);
-  attend.selection = selection.typed_data(), attend.topk = Size(selection, 1);
+  attend.topk_indices = topk_indices.typed_data(), attend.topk = Size(topk_indices, 1);
   attend.partials = PartialsIn(*partials, *log_sums);
   const bool whole = attend.partials.splits == 1;
   if (whole) attend.partials.outputs = Data<Bf16>(*merged);
@@ -214,15 +215,16 @@ ffi::Error SparseAttention(cudaStream_t stream, ffi::BufferR3<ffi::BF16> queries
 }
 
 ffi::Error TopK(cudaStream_t stream, ffi::BufferR2<ffi::F32> scores, Ints positions, Ints slots,
-                IntMatrix page_table, ffi::ResultBufferR2<ffi::S32> selection) {
+                IntMatrix page_table, ffi::ResultBufferR2<ffi::S32> topk_indices) {
   GLM_REQUIRE(
       Size(scores, 0) == Size(positions, 0) && Size(scores, 1) == Size(page_table, 1) * kPageSize,
       "glm_top_k: needs a score for each token and each position of the page table");
   const Tokens tokens = {Size(positions, 0),      positions.typed_data(),
                          slots.typed_data(),      nullptr,
                          page_table.typed_data(), Size(page_table, 1)};
-  GLM_LAUNCH(LaunchTopK({tokens, Size(*selection, 1), scores.typed_data(), selection->typed_data()},
-                        false, stream));
+  GLM_LAUNCH(
+      LaunchTopK({tokens, Size(*topk_indices, 1), scores.typed_data(), topk_indices->typed_data()},
+                 false, stream));
   return ffi::Error::Success();
 }
 

@@ -39,7 +39,7 @@ struct Tokens {
   int count;
   const int* positions;
   const int* slots;
-  const int* cache_rows;
+  const int* slot_mapping;
   const int* page_table;
   int table_pages;
 };
@@ -59,7 +59,7 @@ struct PrepareParams {
   const float* norms;
   Pages latents;
   Bf16* absorbed;       // [T, heads, kKeyWidth]
-  float* query_scales;  // [T]: the factor that the query norm still owes
+  float* query_scales;  // [T]: RMSNorm's per-token scale, applied with the softmax scale
   // Null when the indexer does not run.
   char* index_keys;
   uint32_t* index_queries;  // [T, kIndexHeads * kIndexWidth / 2], as IndexQueryWord orders them
@@ -84,7 +84,7 @@ struct TopKParams {
   Tokens tokens;
   int topk;
   const float* scores;
-  int* selection;  // [T, topk]
+  int* topk_indices;  // [T, topk]
 };
 cudaError_t LaunchTopK(const TopKParams& params, bool overlap, cudaStream_t stream);
 
@@ -105,7 +105,7 @@ struct SparseAttentionParams {
   const float* query_scales;  // [T], or null
   float scale;
   Pages latents;
-  const int* selection;
+  const int* topk_indices;
   int topk;
   bool selection_is_ready;  // No kernel of this chain writes it.
   Partials partials;

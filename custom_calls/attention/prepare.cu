@@ -195,7 +195,7 @@ __device__ void PrepareToken(const PrepareParams& p, int token, bool index_queri
   const Bf16* down = p.down + size_t(token) * p.down_stride;
   const Bf16* index_inputs = down + p.query_rank + kKeyWidth;
   const Rotation rotate(p, token, lane);
-  const int row = p.tokens.cache_rows[token];
+  const int row = p.tokens.slot_mapping[token];
   const bool writes = row >= 0 && row < p.latents.rows;
   if (index_queries) {
     RotateIndexQueries<kFp8>(p, index_inputs + kIndexWidth, token, warp * 4, rotate, lane);

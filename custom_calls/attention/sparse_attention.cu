@@ -49,13 +49,13 @@ struct Exchange {
 __device__ __forceinline__ void LoadRun(const SparseAttentionParams& p, Exchange& exchange,
                                         int* rows, int run_tiles) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const int* selection = p.selection + size_t(blockIdx.z) * p.topk;
+  const int* topk_indices = p.topk_indices + size_t(blockIdx.z) * p.topk;
   int tiles = 1;
 #pragma unroll 1
   for (int tile = lane / 4; tile < run_tiles; tile += 8) {
     const int key = tile * kTileKeys + warp * 4 + lane % 4;
     const int at = blockIdx.x * run_tiles * kTileKeys + key;
-    const int row = at < p.topk ? selection[at] : -1;
+    const int row = at < p.topk ? topk_indices[at] : -1;
     const bool real = unsigned(row) < unsigned(p.latents.rows);
     rows[key] = real ? row : -1;
     if (real) tiles = tile + 1;
@@ -318,7 +318,7 @@ __global__ void __maxnreg__(kOneTile ? 64 : 96)
   CommitCopies();
   const int tiles = kOneTile ? 1 : count_tiles();
 
-  auto sync = [] { SyncSome(1, kThreads); };
+  auto sync = [] { NamedBarrierSync(1, kThreads); };
   const float scale = p.scale * kLog2E * query_scale;
   loaded.Stage<kFp8>(exchange.queries[warp], scale, lane);
   sync();

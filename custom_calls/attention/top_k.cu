@@ -329,7 +329,7 @@ __device__ __forceinline__ int ShiftToFit(uint32_t span) {
 // Step 4. `earlier` counts the keys above and inside the range in earlier blocks.
 __device__ __forceinline__ void WriteWinners(Shared& shared, const Run& run,
                                              const Candidates& candidates, const Range& range,
-                                             Counts earlier, int* selection) {
+                                             Counts earlier, int* topk_indices) {
   for (int round = 0; round * kThreads * 4 < candidates.count; ++round) {
     const int first = (round * kThreads + threadIdx.x) * 4;
     uint32_t keys[4];
@@ -344,7 +344,7 @@ __device__ __forceinline__ void WriteWinners(Shared& shared, const Run& run,
 #pragma unroll
     for (int i = 0; i < 4 && both; ++i) {
       if (range.HasWon(keys[i]) || (range.Holds(keys[i]) && inside < range.wanted)) {
-        selection[above + min(inside, range.wanted)] =
+        topk_indices[above + min(inside, range.wanted)] =
             candidates.rows ? candidates.rows[first + i] : run.CacheRow(run.begin + first + i);
       }
       above += range.HasWon(keys[i]), inside += range.Holds(keys[i]);
@@ -362,19 +362,19 @@ __global__ void __launch_bounds__(kThreads, 1) SelectTopK(const TopKParams p) {
   const Run run = {p.scores + size_t(token) * p.tokens.table_pages * kPageSize,
                    PagesOf(p.tokens, p.tokens.slots[token]), min(int(blockIdx.x) * share, length),
                    min(int(blockIdx.x + 1) * share, length)};
-  int* selection = p.selection + size_t(token) * p.topk;
+  int* topk_indices = p.topk_indices + size_t(token) * p.topk;
   Clear(shared.histograms[0]);
   if (threadIdx.x % 32 < 2) InitBarrier(&shared.tile_landed[threadIdx.x / 32][threadIdx.x % 32], 1);
   if (threadIdx.x == 0) {
     InitBarrier(&shared.maxima_landed, 1);
     ArriveExpecting(&shared.maxima_landed, sizeof shared.maxima);
   }
-  AnnounceStart();
-  WaitForClusterStart();
+  ClusterArriveRelaxed();
+  ClusterWaitRelaxed();
   WaitForPreviousKernel();
   if (length <= p.topk) {
     for (int i = blockIdx.x * kThreads + threadIdx.x; i < p.topk; i += kCluster * kThreads) {
-      selection[i] = i < length ? run.CacheRow(i) : -1;
+      topk_indices[i] = i < length ? run.CacheRow(i) : -1;
     }
     return;
   }
@@ -413,7 +413,7 @@ __global__ void __launch_bounds__(kThreads, 1) SelectTopK(const TopKParams p) {
 
   // A block's shared memory must outlive the others' reads.
   ClusterArrive();
-  WriteWinners(shared, run, candidates, range, earlier, selection);
+  WriteWinners(shared, run, candidates, range, earlier, topk_indices);
   ClusterWait();
 }
 

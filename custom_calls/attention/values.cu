@@ -106,7 +106,7 @@ __global__ void __maxnreg__(kTiles == 1 ? 64 : 88) ProjectValues(const ValuePara
     InitBarrier(&shared.received, 1);
     ArriveExpecting(&shared.received, kCluster * pairs * kBlockValues * sizeof(float2));
   }
-  AnnounceStart();
+  ClusterArriveRelaxed();
 
   // A lane takes eight adjacent columns of both operands.
   const unsigned first_row = warp * 16 * kTiles + lane / 4;
@@ -124,7 +124,7 @@ __global__ void __maxnreg__(kTiles == 1 ? 64 : 88) ProjectValues(const ValuePara
       size_t((first + min(own_token, tokens - 1)) * heads + head) * p.partials.splits;
   const Bf16* outputs = p.partials.outputs + run * kLatent + blockIdx.x * kSlice + own_column;
   const float* log_sums = p.partials.log_sums + run;
-  WaitForClusterStart();
+  ClusterWaitRelaxed();
   WaitForPreviousKernel();
 
   const auto piece = MergeRuns<kSharers, kTiles>(outputs, log_sums, p.partials.splits);

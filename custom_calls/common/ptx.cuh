@@ -136,7 +136,7 @@ __device__ __forceinline__ void FenceGlobalForBulk() {
 }
 
 // A barrier among `threads` of the block, in whole warps. `id` is 1 to 15.
-__device__ __forceinline__ void SyncSome(unsigned id, unsigned threads) {
+__device__ __forceinline__ void NamedBarrierSync(unsigned id, unsigned threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
@@ -204,12 +204,12 @@ __device__ __forceinline__ uint32_t TransposeMatrix(uint32_t pair) {
 // Clusters.
 
 // A cluster barrier in two halves, which publishes InitBarrier() and orders nothing else.
-__device__ __forceinline__ void AnnounceStart() {
+__device__ __forceinline__ void ClusterArriveRelaxed() {
   asm volatile("fence.mbarrier_init.release.cluster;\nbarrier.cluster.arrive.relaxed;" ::
                    : "memory");
 }
 
-__device__ __forceinline__ void WaitForClusterStart() {
+__device__ __forceinline__ void ClusterWaitRelaxed() {
   asm volatile("barrier.cluster.wait;" ::: "memory");
 }
 

@@ -177,7 +177,7 @@ __global__ void __launch_bounds__(kThreads, 2)
       InitBarrier(&barriers.received, 1);
       ArriveExpecting(&barriers.received, args.tokens * kRows * sizeof(float));
     }
-    AnnounceStart();
+    ClusterArriveRelaxed();
   }
   __syncthreads();
 
@@ -187,7 +187,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   } else {
     float sums[kRowTiles][kTokenTiles][4] = {};
     MultiplyStages(sums, plan, barriers, stages);
-    SyncSome(1, kWarps * 32);
+    NamedBarrierSync(1, kWarps * 32);
 #pragma unroll
     for (int i = 0; i < kRowTiles * kTokenTiles * 4; ++i) {
       const int row_tile = i / 4 / kTokenTiles, token_tile = i / 4 % kTokenTiles;
@@ -198,7 +198,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
   __syncthreads();
 
-  if (gridDim.x > 1) WaitForClusterStart();
+  if (gridDim.x > 1) ClusterWaitRelaxed();
   const int first_row = blockIdx.y * plan.block_rows;
   for (int i = threadIdx.x; i < args.tokens * kRows / 2; i += kThreads) {
     const int token = i / (kRows / 2), row = i % (kRows / 2) * 2;

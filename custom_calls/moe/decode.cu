@@ -75,9 +75,9 @@ __global__ __launch_bounds__(kThreads,
     if (id < sizes.experts) shared.plan.Add(route / sizes.top_k, id);
   }
   WaitForCopies<0>();
-  SyncSome(kPlanBarrier, 32 * kChoreWarp);
+  NamedBarrierSync(kPlanBarrier, 32 * kChoreWarp);
   if (threadIdx.x < kMaxExperts) MakeTiles<Geometry<F>::kTileRows>(shared.plan);
-  SyncSome(kPlanBarrier, 32 * kChoreWarp);
+  NamedBarrierSync(kPlanBarrier, 32 * kChoreWarp);
   if (threadIdx.x == 0) Arrive(&shared.planned);
 
   if (warp == kProducerWarp) {

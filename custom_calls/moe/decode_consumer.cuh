@@ -187,7 +187,7 @@ class Consumer {
       }
       FenceSharedForBulk();
     }
-    SyncSome(kFirstSumBarrier + first_tile_, kParts * 32);
+    NamedBarrierSync(kFirstSumBarrier + first_tile_, kParts * 32);
     if (part_ > 0) return;
 #pragma unroll
     for (int i = 0; i < kWarpTiles * kTokenTiles; ++i) {
@@ -234,7 +234,7 @@ class Consumer {
 
   __device__ void ReportStored(int tile) {
     if (threadIdx.x == 0) shared_.stored_tile[reports_++ % 2] = tile;
-    SyncSome(kStoredBarrier, 32 * (kWarpsAPart + 1));
+    NamedBarrierSync(kStoredBarrier, 32 * (kWarpsAPart + 1));
   }
 
   template <typename T>
@@ -253,7 +253,7 @@ class Consumer {
 // Tells other blocks of stored activations. The fence takes a microsecond, which no consumer has.
 __device__ __forceinline__ void PublishStored(const Shared& shared, int* scratch) {
   for (unsigned reports = 0;; ++reports) {
-    SyncSome(kStoredBarrier, 32 * (kWarpsAPart + 1));
+    NamedBarrierSync(kStoredBarrier, 32 * (kWarpsAPart + 1));
     const int tile = shared.stored_tile[reports % 2];
     if (tile < 0) return;
     if (threadIdx.x % 32 == 0) IncrementRelease(scratch + kFirstTileCounter + tile);

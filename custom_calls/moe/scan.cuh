@@ -19,7 +19,7 @@ __device__ __forceinline__ int SumOverLowerExperts(int value, int* warp_totals) 
     if (lane >= distance) sum += lower;
   }
   if (lane == 31) warp_totals[warp] = sum;
-  SyncSome(kScanBarrier, kMaxExperts);
+  NamedBarrierSync(kScanBarrier, kMaxExperts);
 #pragma unroll
   for (int other = 0; other < kMaxExperts / 32; ++other) {
     if (other < warp) sum += warp_totals[other];

@@ -132,7 +132,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> ChatPrompt:
         """A conversation as a prompt for `generate` or `stream`."""
-        self._engine.intake.require_tokenizer("a chat")
+        self._engine.input_processor.require_tokenizer("a chat")
         return self._chat_template.encode(messages, tools, chat_template_kwargs)
 
     def stream(
@@ -142,7 +142,7 @@ class LLM:
         return self._stream(self._prepare(prompt, sampling_params or SamplingParams()))
 
     def get_tokenizer(self) -> Tokenizer:
-        self._engine.intake.require_tokenizer("get_tokenizer")
+        self._engine.input_processor.require_tokenizer("get_tokenizer")
         return self._engine.tokenizer
 
     def stats(self) -> EngineStats:
@@ -194,10 +194,10 @@ class LLM:
             prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
         text, starts_in_reasoning = None, False
         if isinstance(prompt, str):
-            text, prompt = prompt, self._engine.intake.encode(prompt)
+            text, prompt = prompt, self._engine.input_processor.encode(prompt)
         elif isinstance(prompt, ChatPrompt):
             prompt, starts_in_reasoning = prompt.token_ids, prompt.starts_in_reasoning
-        self._engine.intake.check_params(params)
+        self._engine.input_processor.check_params(params)
         return _Job(text, self._engine.check_prompt(prompt), starts_in_reasoning, params)
 
     def _submit(self, job: _Job, on_delta: Callable[..., None]) -> RequestHandle:

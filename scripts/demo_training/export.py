@@ -1,7 +1,6 @@
 """Writes trained parameters as an ordinary ModelOpt NVFP4 checkpoint."""
 
 import json
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -94,7 +93,7 @@ def export(folder: Path, params: Mapping[str, np.ndarray], tokenizer: Tokenizer)
     writer.write_checkpoint(folder, config, _tensors(params))
 
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
-    shutil.copyfile(text.TEMPLATE_PATH, folder / "chat_template.jinja")
+    (folder / "chat_template.jinja").write_text(text.TEMPLATE_PATH.read_text())
     settings = {
         "generation_config.json": {"do_sample": True, "temperature": 1.0, "top_p": 0.95}
         | token_ids,

@@ -2,15 +2,15 @@
 
 import functools
 import json
-from pathlib import Path
 from random import Random
 
 import jinja2
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from demo_training import tasks, words
+from glm_jax._src.weights.resolve import DEMO_MODEL
 
-TEMPLATE_PATH = Path(__file__).with_name("chat_template.jinja")
+TEMPLATE_PATH = DEMO_MODEL / "chat_template.jinja"
 STOP_TOKENS = ["<|endoftext|>", "<|user|>", "<|observation|>"]
 _SPECIAL_TOKENS = [*STOP_TOKENS, "[gMASK]", "<sop>", "<|system|>", "<|assistant|>"]
 # As in GLM, these are not special, so that they survive decoding and reach the parser.

@@ -36,9 +36,9 @@ def race() -> list[harness.Row]:
         queries = jax.device_put(rng.standard_normal((tokens, HEADS, WIDTH)).astype(jnp.bfloat16))
         selections = [jax.device_put(_random_selection(rng, tokens)) for _ in range(CALLS)]
         expected = jax.block_until_ready(reference(queries, fp8, selections[0]))
-        peer_calls = [(torch.from_dlpack(selection),) for selection in selections]
+        peer_calls = [(torch.from_dlpack(topk_indices),) for topk_indices in selections]
         for cache, pages, make_peer in (("fp8", fp8, _fp8_peer), ("bfloat16", bf16, _bf16_peer)):
-            calls = [(queries, pages, selection) for selection in selections]
+            calls = [(queries, pages, topk_indices) for topk_indices in selections]
             peer = make_peer(torch, torch.from_dlpack(queries), torch.from_dlpack(pages))
             theirs = peer(*peer_calls[0]).float().cpu().numpy().reshape(tokens, -1, LATENT)
             harness.check_close("FlashMLA", theirs[:, :HEADS], expected)
@@ -60,10 +60,10 @@ def _fp8_peer(torch: Any, queries: Any, pages: Any) -> Callable[[Any], Any]:
     padded, pages = padded.view(-1, TOKENS_PER_REQUEST, 64, WIDTH), pages.unsqueeze(2)
     schedule = [None, None]
 
-    def call(selection: Any) -> Any:
-        selection = selection.view(-1, TOKENS_PER_REQUEST, TOPK)
+    def call(topk_indices: Any) -> Any:
+        topk_indices = topk_indices.view(-1, TOKENS_PER_REQUEST, TOPK)
         out, _, *schedule[:] = torch.ops._flashmla_C.sparse_decode_fwd(
-            padded, pages, selection, None, None, *schedule, None, None, None, LATENT, SCALE
+            padded, pages, topk_indices, None, None, *schedule, None, None, None, LATENT, SCALE
         )
         return out
 
@@ -72,8 +72,8 @@ def _fp8_peer(torch: Any, queries: Any, pages: Any) -> Callable[[Any], Any]:
 
 def _bf16_peer(torch: Any, queries: Any, pages: Any) -> Callable[[Any], Any]:
     keys = pages.view(torch.bfloat16).view(-1, 1, WIDTH)
-    return lambda selection: torch.ops._flashmla_C.sparse_prefill_fwd(
-        queries, keys, selection.unsqueeze(1), SCALE, LATENT, None, None, None
+    return lambda topk_indices: torch.ops._flashmla_C.sparse_prefill_fwd(
+        queries, keys, topk_indices.unsqueeze(1), SCALE, LATENT, None, None, None
     )[0]
 
 

@@ -1,6 +1,6 @@
 // Times the fused tail, its peer and the unfused steps. Run it through scripts/bench_tail.py.
+#include "comm/finalize.cuh"
 #include "contest.cuh"
-#include "exchange/finalize.cuh"
 #include "peer.h"
 
 namespace tail {
@@ -15,7 +15,7 @@ __device__ Place UnfusedPlace() {
   return {blockIdx.y, kHidden * sizeof(Bf16), (blockIdx.x * blockDim.x + threadIdx.x) * 16};
 }
 
-__global__ void FinalizeKernel(const __grid_constant__ ReduceNormOperands in, uint4* finalized) {
+__global__ void FinalizeKernel(const __grid_constant__ AllReduceNormOperands in, uint4* finalized) {
   const Place place = UnfusedPlace();
   finalized[place.Offset() / sizeof(uint4)] = SumGroupedRoutes<Bf16>(in, place).Pack();
 }
@@ -27,7 +27,7 @@ __global__ void SharedAddKernel(uint4* routed, const uint4* shared) {
   routed[vector] = sum.Pack();
 }
 
-void LaunchUnfused(const Group& group, int rank, ReduceNormOperands in, uint4* partial) {
+void LaunchUnfused(const Group& group, int rank, AllReduceNormOperands in, uint4* partial) {
   const dim3 grid(kHidden / Values<Bf16>::kCount / kUnfusedThreads, in.tokens);
   FinalizeKernel<<<grid, kUnfusedThreads, 0, group.stream(rank)>>>(in, partial);
   SharedAddKernel<<<grid, kUnfusedThreads, 0, group.stream(rank)>>>(
@@ -36,7 +36,7 @@ void LaunchUnfused(const Group& group, int rank, ReduceNormOperands in, uint4* p
   in.shared = nullptr;
   in.top_k = 0;
   in.routed_scale = 1;
-  group.ReduceNorm(rank, in);
+  group.AllReduceNorm(rank, in);
 }
 
 // Each rank's table: two groups of pointers that this kernel ignores, every rank's three Lamport
@@ -67,11 +67,11 @@ void Benchmark(int rounds) {
     const Inputs inputs(tokens);
     std::vector<Contestant> contestants;
     contestants.emplace_back("ours", group, 0,
-                             [&](int rank) { group.ReduceNorm(rank, inputs.ranks[rank]); });
+                             [&](int rank) { group.AllReduceNorm(rank, inputs.ranks[rank]); });
     for (bool overlap : {true, false}) {
       contestants.emplace_back(
           overlap ? "peer_pdl" : "peer_no_pdl", group, kTolerance, [&](int rank) {
-            ReduceNormOperands in = inputs.ranks[rank];
+            AllReduceNormOperands in = inputs.ranks[rank];
             in.route_weights = inputs.narrow_route_weights;
             in.norm_weight = inputs.narrow_norm_weight;
             CHECK_CUDA(LaunchPeer(in, rank, peer_tables[rank], overlap, group.stream(rank)));
@@ -81,7 +81,7 @@ void Benchmark(int rounds) {
       LaunchUnfused(group, rank, inputs.ranks[rank], partials[rank]);
     });
     contestants.emplace_back("loopback", alone, 0,
-                             [&](int) { alone.ReduceNorm(0, inputs.ranks[0]); });
+                             [&](int) { alone.AllReduceNorm(0, inputs.ranks[0]); });
     RunContest(inputs, contestants, rounds);
 
     std::printf("{\"tokens\": %d", tokens);

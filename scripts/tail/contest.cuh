@@ -24,7 +24,7 @@ class Inputs {
     narrow_route_weights = Fill(Allocate<Bf16>(routes), routes, 0.05f, 0.2f, 2);
     for (int rank = 0; rank < kRanks; ++rank) {
       std::shuffle(route_rows.begin(), route_rows.end(), random);
-      ReduceNormOperands& in = ranks[rank];
+      AllReduceNormOperands& in = ranks[rank];
       in.norm_weight = Fill(Allocate<float>(kHidden), kHidden, 0.5f, 1.5f, 1);
       in.route_weights = Fill(Allocate<float>(routes), routes, 0.05f, 0.2f, 2);
       in.residual = Fill(Allocate<Bf16>(values), values, -1, 1, 3);
@@ -51,7 +51,7 @@ class Inputs {
   }
 
   void PoisonOutputs(cudaStream_t stream) const {
-    for (const ReduceNormOperands& in : ranks) {
+    for (const AllReduceNormOperands& in : ranks) {
       for (void* output : {in.normed, in.new_residual}) {
         CHECK_CUDA(cudaMemsetAsync(output, 0xff, in.tokens * kHidden * sizeof(Bf16), stream));
       }
@@ -66,7 +66,7 @@ class Inputs {
   }
 
   // With float32 weights, as the model passes them.
-  std::vector<ReduceNormOperands> ranks{kRanks};
+  std::vector<AllReduceNormOperands> ranks{kRanks};
   // The same weights in BF16, as the peer takes them.
   Bf16* narrow_route_weights;
   Bf16* narrow_norm_weight;

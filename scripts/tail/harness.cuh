@@ -10,8 +10,8 @@
 #include <memory>
 #include <vector>
 
-#include "exchange/cuda_endpoint.h"
-#include "exchange/kernels.h"
+#include "comm/cuda_endpoint.h"
+#include "comm/kernels.h"
 
 #define CHECK_CUDA(call) ::tail::CheckCuda((call), #call)
 
@@ -99,9 +99,9 @@ class Group {
   cudaStream_t stream(int rank) const { return streams_[rank]; }
 
   // The kernel and the geometry that the XLA handler launches, given this rank's share of SMs.
-  void ReduceNorm(int rank, const ReduceNormOperands& operands) const {
-    CHECK_CUDA(LaunchReduceNorm(operands, peers(rank), ReduceNormShape(operands, sm_budget()),
-                                stream(rank)));
+  void AllReduceNorm(int rank, const AllReduceNormOperands& operands) const {
+    CHECK_CUDA(LaunchAllReduceNorm(operands, peers(rank), AllReduceNormShape(operands, sm_budget()),
+                                   stream(rank)));
   }
 
   // One graph for each rank, of what `launch(rank)` puts on that rank's stream.
@@ -162,7 +162,7 @@ inline constexpr int kCheckThreads = kHidden / kCheckedPerThread;
 // One token of one call.
 struct CheckedRow {
   // Each rank's operands, with float32 weights. A looped-back rank appears once for every rank.
-  const ReduceNormOperands* ranks;
+  const AllReduceNormOperands* ranks;
   int token;
 };
 
@@ -174,7 +174,7 @@ __device__ inline Eight Read(const void* rows, size_t row) {
   return static_cast<const Eight*>(rows)[row * kCheckThreads + threadIdx.x];
 }
 
-__device__ inline Eight ExpectedPartial(const ReduceNormOperands& in, int token) {
+__device__ inline Eight ExpectedPartial(const AllReduceNormOperands& in, int token) {
   float sum[kCheckedPerThread] = {};
   for (int k = 0; k < max(in.top_k, 1); ++k) {
     const int row = in.top_k ? in.route_rows[token * in.top_k + k] : token;

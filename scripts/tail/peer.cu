@@ -4,7 +4,7 @@
 
 namespace tail {
 
-cudaError_t LaunchPeer(const glm::exchange::ReduceNormOperands& operands, int rank, void** table,
+cudaError_t LaunchPeer(const glm::exchange::AllReduceNormOperands& operands, int rank, void** table,
                        bool overlap, cudaStream_t stream) {
   namespace peer = flashinfer::trtllm_moe_allreduce_fusion;
   peer::MoeFinalizeAllReduceFusionParams<__nv_bfloat16> params = {};

@@ -3,12 +3,12 @@
 
 #include <cuda_runtime_api.h>
 
-#include "exchange/operands.h"
+#include "comm/operands.h"
 
 namespace tail {
 
 // `operands` has BF16 weights. `table` is FlashInfer's workspace table for four ranks.
-cudaError_t LaunchPeer(const glm::exchange::ReduceNormOperands& operands, int rank, void** table,
+cudaError_t LaunchPeer(const glm::exchange::AllReduceNormOperands& operands, int rank, void** table,
                        bool overlap, cudaStream_t stream);
 
 }  // namespace tail

@@ -15,7 +15,7 @@ ROOT = Path(__file__).resolve().parents[2]
 HERE = Path(__file__).resolve().parent
 BUILD_DIR = ROOT / "build" / "tail"
 _EXCHANGE = ROOT / "custom_calls" / "exchange"
-_PRODUCT = [_EXCHANGE / name for name in ("reduce_norm.cu", "all_gather.cu", "cuda_endpoint.cu")]
+_PRODUCT = [_EXCHANGE / name for name in ("allreduce_norm.cu", "all_gather.cu", "cuda_endpoint.cu")]
 
 
 def program_path(name: str, build_dir: Path, arch: str, variant: str = "") -> Path:

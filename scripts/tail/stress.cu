@@ -4,7 +4,7 @@
 #include <chrono>
 #include <random>
 
-#include "exchange/reduce_norm_kernel.cuh"
+#include "comm/allreduce_norm_kernel.cuh"
 #include "harness.cuh"
 
 namespace tail {
@@ -81,8 +81,10 @@ class Stress {
  public:
   explicit Stress(bool loopback) : group_(kRanks, loopback, 10), pools_(group_.size()) {
     cudaFuncAttributes unused;  // Loads the kernels before any rank polls.
-    CHECK_CUDA(cudaFuncGetAttributes(&unused, ReduceNormKernel<Bf16, kRanks, true, RandomDelay>));
-    CHECK_CUDA(cudaFuncGetAttributes(&unused, ReduceNormKernel<Bf16, kRanks, false, RandomDelay>));
+    CHECK_CUDA(
+        cudaFuncGetAttributes(&unused, AllReduceNormKernel<Bf16, kRanks, true, RandomDelay>));
+    CHECK_CUDA(
+        cudaFuncGetAttributes(&unused, AllReduceNormKernel<Bf16, kRanks, false, RandomDelay>));
   }
 
   void Run(long calls) {
@@ -118,11 +120,11 @@ class Stress {
 
   Plan MakePlan(int calls) {
     Plan plan;
-    std::vector<ReduceNormOperands> all;
-    auto* all_on_device = Allocate<ReduceNormOperands>(calls * kRanks);
+    std::vector<AllReduceNormOperands> all;
+    auto* all_on_device = Allocate<AllReduceNormOperands>(calls * kRanks);
     for (int call = 0; call < calls; ++call) {
       const int tokens = call == 0 ? kMaxTokens : RandomTokens();
-      const std::vector<ReduceNormOperands> ranks = RandomCall(tokens);
+      const std::vector<AllReduceNormOperands> ranks = RandomCall(tokens);
       for (int token = 0; token < tokens; ++token) {
         plan.rows.push_back({all_on_device + all.size(), token});
       }
@@ -130,7 +132,7 @@ class Stress {
       const int late_rank = Between(1, 16) == 1 ? Between(0, group_.size() - 1) : -1;
       plan.delayed_calls += late_rank >= 0;
       plan.launches.push_back([this, ranks, late_rank](int rank) {
-        rank == late_rank ? LaunchLate(rank, ranks[rank]) : group_.ReduceNorm(rank, ranks[rank]);
+        rank == late_rank ? LaunchLate(rank, ranks[rank]) : group_.AllReduceNorm(rank, ranks[rank]);
       });
       // In pairs, so that a gather follows a gather too.
       if (call % 200 < 2) AddGather(plan, call == 0 ? Between(1, 200000) : Between(1, 2000));
@@ -145,13 +147,13 @@ class Stress {
     return plan;
   }
 
-  std::vector<ReduceNormOperands> RandomCall(int tokens) {
+  std::vector<AllReduceNormOperands> RandomCall(int tokens) {
     const auto some_rows = [&](const Bf16* pool) {
       return pool + Between(0, kPoolRows - tokens) * kHidden;
     };
     const auto some_routes = [&] { return Between(0, kPoolRoutes / kTopK - tokens) * kTopK; };
     const int form = Between(1, 16);
-    ReduceNormOperands in;
+    AllReduceNormOperands in;
     in.top_k = form <= 4 ? 0 : form == 5 ? 3 : kTopK;
     in.residual = some_rows(residuals_);
     in.norm_weight = norm_weight_;
@@ -161,7 +163,7 @@ class Stress {
     in.routed_scale = in.top_k ? kRoutedScale : 1;
     in.eps = kEps;
     in.route_weights_are_float32 = in.norm_weight_is_float32 = true;
-    std::vector<ReduceNormOperands> ranks;
+    std::vector<AllReduceNormOperands> ranks;
     Bf16* outputs = Allocate<Bf16>(2 * pools_.size() * tokens * kHidden);
     for (const Pool& pool : pools_) {
       in.routed = in.top_k ? pool.rows : some_rows(pool.rows);
@@ -190,10 +192,10 @@ class Stress {
     });
   }
 
-  void LaunchLate(int rank, const ReduceNormOperands& in) const {
-    const glm::LaunchShape shape = ReduceNormShape(in, group_.sm_budget());
-    const auto kernel = shape.cluster > 1 ? ReduceNormKernel<Bf16, kRanks, true, RandomDelay>
-                                          : ReduceNormKernel<Bf16, kRanks, false, RandomDelay>;
+  void LaunchLate(int rank, const AllReduceNormOperands& in) const {
+    const glm::LaunchShape shape = AllReduceNormShape(in, group_.sm_budget());
+    const auto kernel = shape.cluster > 1 ? AllReduceNormKernel<Bf16, kRanks, true, RandomDelay>
+                                          : AllReduceNormKernel<Bf16, kRanks, false, RandomDelay>;
     CHECK_CUDA(
         glm::Launch(kernel, shape, group_.stream(rank), in, group_.peers(rank), RandomDelay{}));
   }

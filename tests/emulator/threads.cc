@@ -197,7 +197,7 @@ void SyncCluster() { Arrive(cluster->barrier, cluster->live); }
 
 void SyncWarp(unsigned mask) { Post(mask, &mask, sizeof mask); }
 
-void SyncSome(unsigned id, unsigned threads) { Arrive(Me().block->named[id], threads); }
+void NamedBarrierSync(unsigned id, unsigned threads) { Arrive(Me().block->named[id], threads); }
 
 void WaitUntil(const std::function<bool()>& ready) {
   Thread& me = Me();

@@ -27,7 +27,7 @@ char* DynamicShared(unsigned cluster_rank);
 int SyncBlock(bool vote = false);
 void SyncCluster();
 void SyncWarp(unsigned mask);
-void SyncSome(unsigned id, unsigned threads);
+void NamedBarrierSync(unsigned id, unsigned threads);
 void WaitUntil(const std::function<bool()>& ready);
 // Returns once every other warp has had a turn.
 void Yield();

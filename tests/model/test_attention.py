@@ -13,12 +13,12 @@ from glm_jax._src.ops.backend import Backend
 from tests.support.attention import (
     TINY,
     RandomSource,
-    cache_rows_of,
     filled_cache,
     oracle,
     relative_error,
     run_layer,
     shuffled_page_table,
+    slot_mapping_of,
     token_batch,
 )
 
@@ -31,12 +31,14 @@ def inputs(count, seed=0):
     return np.random.default_rng(seed).standard_normal((count, TINY.hidden_size), np.float32)
 
 
-def run(layer, x, runs, cache, selection=None, padding=np.nan, dtype=jnp.float32):
+def run(layer, x, runs, cache, topk_indices=None, padding=np.nan, dtype=jnp.float32):
     padded = np.full((BUCKET, x.shape[1]), padding, dtype)
     padded[: len(x)] = x
     tokens = token_batch(runs, TABLE, BUCKET)
-    out, cache, selection = run_layer(layer, padded, cache, tokens, selection, Backend.REFERENCE)
-    return np.asarray(out)[: len(x)], cache, np.asarray(selection)
+    out, cache, topk_indices = run_layer(
+        layer, padded, cache, tokens, topk_indices, Backend.REFERENCE
+    )
+    return np.asarray(out)[: len(x)], cache, np.asarray(topk_indices)
 
 
 @pytest.fixture(scope="module")
@@ -66,12 +68,12 @@ def test_two_requests_in_ragged_chunks_match_the_oracle(layer, source):
 
 def test_indexer_rotates_adjacent_pairs_not_halves(layer, source):
     x = inputs(40)
-    _, _, selection = run(layer, x, [(0, 0, 40)], filled_cache(TINY, PAGES, "float32", 0))
-    chosen = [sorted(row[row >= 0]) for row in selection]
+    _, _, topk_indices = run(layer, x, [(0, 0, 40)], filled_cache(TINY, PAGES, "float32", 0))
+    chosen = [sorted(row[row >= 0]) for row in topk_indices]
 
     def expected(half_split):
         _, positions = oracle(TINY, source.tensors, x, half_split)
-        return [list(cache_rows_of(TABLE, 0, p)) for p in positions]
+        return [list(slot_mapping_of(TABLE, 0, p)) for p in positions]
 
     assert chosen == expected(half_split=False)
     assert chosen != expected(half_split=True)
@@ -86,18 +88,18 @@ def test_partials_of_the_ranks_add_up_to_the_whole(layer, source):
 
 def test_a_given_selection_replaces_the_indexer(layer, source):
     x, cache = inputs(40), filled_cache(TINY, PAGES, "float32", 0)
-    own, _, selection = run(layer, x, [(0, 0, 40)], cache)
+    own, _, topk_indices = run(layer, x, [(0, 0, 40)], cache)
     shared_layer, shared_cache = Attention(TINY, source, False), cache._replace(index_keys=None)
-    reused, _, _ = run(shared_layer, x, [(0, 0, 40)], shared_cache, selection)
+    reused, _, _ = run(shared_layer, x, [(0, 0, 40)], shared_cache, topk_indices)
     np.testing.assert_allclose(reused, own, atol=1e-5)
 
-    first_only = np.where(np.arange(8) == 0, selection[0, 0], np.full_like(selection, -1))
+    first_only = np.where(np.arange(8) == 0, topk_indices[0, 0], np.full_like(topk_indices, -1))
     out, after, returned = run(layer, x, [(0, 0, 40)], cache, first_only)
     np.testing.assert_allclose(out, np.broadcast_to(own[0], out.shape), atol=1e-5)
     np.testing.assert_array_equal(returned, first_only)
     assert not np.asarray(after.index_keys).any()
 
-    with pytest.raises(ValueError, match="earlier layer's selection"):
+    with pytest.raises(ValueError, match="earlier layer's top-k indices"):
         run(shared_layer, x, [(0, 0, 40)], shared_cache)
 
 

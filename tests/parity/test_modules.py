@@ -108,13 +108,13 @@ def test_indexer_rotates_adjacent_pairs_and_not_halves(tmp_path):
         x = rms_norm(embedding[token_ids], norm, config.rms_norm_eps)
         return attention(x, cache, tokens, None, backend=Backend.REFERENCE)[2]
 
-    selection = select(
+    topk_indices = select(
         Attention(config, layer.scope("self_attn"), True),
         source.matrix("model.embed_tokens", (config.vocab_size, config.hidden_size)),
         layer.vector("input_layernorm.weight", config.hidden_size),
         *first_page(config, len(token_ids)),
     )
-    selection = np.sort(np.asarray(selection))
-    np.testing.assert_array_equal(selection, stored["selected"])
-    differs = (selection != stored["selected_half_split"]).any(axis=1)
+    topk_indices = np.sort(np.asarray(topk_indices))
+    np.testing.assert_array_equal(topk_indices, stored["selected"])
+    differs = (topk_indices != stored["selected_half_split"]).any(axis=1)
     assert not differs[: config.index_topk].any() and differs.mean() > 0.5

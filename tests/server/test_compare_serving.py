@@ -60,8 +60,8 @@ def test_planted_two_percent_is_recovered_and_noise_is_not_a_change(tmp_path, ca
 def test_interval_covers_the_truth_about_95_times_in_100(monkeypatch):
     monkeypatch.setattr(compare_serving, "_RESAMPLES", 200)
     runs = np.random.default_rng(0).lognormal(0, 0.03, (200, 2, 61))
-    verdicts = [compare_serving.median_ratio(*pair)["verdict"] for pair in runs]
-    assert 178 <= verdicts.count("no change") <= 197
+    sampled = [compare_serving.median_ratio(*pair)["verdict"] for pair in runs]
+    assert 178 <= sampled.count("no change") <= 197
 
 
 def test_change_no_larger_than_the_drift_between_baselines_is_not_claimed(tmp_path):

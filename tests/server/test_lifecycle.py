@@ -131,7 +131,7 @@ def test_huge_prompts_being_tokenized_stall_neither_streams_nor_health(start_ser
         huge = [
             pool.submit(server.complete, "Question" * 140_000, max_tokens=10**6) for _ in range(6)
         ]
-        wait_until(lambda: server.server.service.admission.num_sequences == 6)
+        wait_until(lambda: server.server.service.limiter.num_sequences == 6)
         assert server.http.get("/health").status_code == 200
         assert events_of(server.complete(stream=True))[-1]["choices"][0]["finish_reason"]
         served.set()

@@ -95,11 +95,11 @@ def token_batch(runs, page_table, size=None):
         positions += [-1] * count if slot is None else range(first, first + count)
     padding = (size or len(slots)) - len(slots)
     slots, positions = np.array(slots + [0] * padding), np.array(positions + [-1] * padding)
-    rows = np.where(positions < 0, -1, cache_rows_of(page_table, slots, positions))
+    rows = np.where(positions < 0, -1, slot_mapping_of(page_table, slots, positions))
     return TokenBatch(*(jnp.asarray(a, jnp.int32) for a in (positions, slots, rows, page_table)))
 
 
-def cache_rows_of(page_table, slots, positions):
+def slot_mapping_of(page_table, slots, positions):
     return page_table[slots, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
 
 
@@ -126,8 +126,8 @@ def _run(graph, state, backend, *arguments):
     return nnx.merge(graph, state)(*arguments, backend=backend)
 
 
-def run_layer(layer, x, cache, tokens, selection, backend):
-    return _run(*nnx.split(layer), backend, x, cache, tokens, selection)
+def run_layer(layer, x, cache, tokens, topk_indices, backend):
+    return _run(*nnx.split(layer), backend, x, cache, tokens, topk_indices)
 
 
 def relative_error(actual, expected):

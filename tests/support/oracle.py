@@ -125,9 +125,9 @@ def _round_cache_to_fp8(model):
     def with_rounding(forward):
         def rounded_forward(*args, **kwargs):
             with _RoundFirstMatmul() as mode:
-                selection = forward(*args, **kwargs)
+                topk_indices = forward(*args, **kwargs)
             assert mode.rounded, "this version of transformers scores positions another way"
-            return selection
+            return topk_indices
 
         return rounded_forward
 

@@ -53,9 +53,9 @@ class ScriptedServer:
         }
 
     def is_idle(self):
-        stats, admission = self.engine.stats(), self.server.service.admission
+        stats, limiter = self.engine.stats(), self.server.service.limiter
         held = stats.num_running + stats.num_waiting + stats.pages_used
-        return not (held or admission.num_sequences or admission.num_queued_tokens)
+        return not (held or limiter.num_sequences or limiter.num_queued_tokens)
 
 
 @contextlib.contextmanager

@@ -51,7 +51,7 @@ def test_both_benchmarks_report_what_they_really_ran(folder, tmp_path):
 
 
 def test_every_page_gets_its_own_random_data(folder, monkeypatch):
-    monkeypatch.setattr(workload, "_PAGES_A_FILL", 5)
+    monkeypatch.setattr(workload, "_PAGES_PER_FILL", 5)
     with lazy_runner(folder, **OPTIONS) as runner:
         workload.fill_caches(runner)
         pages = [page for cache in runner.stages[0].caches for page in np.asarray(cache.latents)]

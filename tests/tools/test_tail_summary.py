@@ -16,7 +16,7 @@ REDUCTION = """
   %start.{n} = f32[4]{{0}} all-reduce-start(%x), metadata={{op_name="a/{scope}/all_reduce/psum"}}
   %done.{n} = f32[4]{{0}} all-reduce-done(%start.{n}), metadata={{op_name="a/{scope}/all_reduce"}}
   %fusion.{n} = f32[4]{{0}} fusion(%done.{n}), kind=kLoop, calls=%norm_body.{n}"""
-SCOPES = ["reduce_norm", "moe_tail"] * 2
+SCOPES = ["allreduce_norm", "moe_tail"] * 2
 
 
 def back_to_back(symbols):

@@ -12,7 +12,7 @@ from glm_jax._src.core.engine_config import EngineConfig
 Settings = TypeVar("Settings")
 Commands: TypeAlias = "argparse._SubParsersAction[Any]"
 # A command gets its arguments, the engine's settings, and whether ranks are to be processes.
-Run = Callable[[argparse.Namespace, EngineConfig, bool], None]
+Command = Callable[[argparse.Namespace, EngineConfig, bool], None]
 
 ENGINE_HELP = {
     "ranks": {
@@ -41,7 +41,7 @@ ENGINE_HELP = {
     },
     "features": {
         "num_speculative_tokens": "MTP drafts a step, 0 to 5; 3 if the model has the layer",
-        "synthetic_acceptance_length": "force this mean of tokens a step; the text is WRONG",
+        "synthetic_acceptance_length": "force this mean of tokens per step; the text is WRONG",
         "enable_prefix_caching": "reuse the cache of prompts seen before",
         "kv_offloading_size": "GiB of host memory, in all, for evicted cache pages",
     },
@@ -60,7 +60,9 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"glm-jax: error: {message} (see `{self.prog} --help`)\n")
 
 
-def add_command(commands: Commands, name: str, summary: str, run: Run) -> argparse._ArgumentGroup:
+def add_command(
+    commands: Commands, name: str, summary: str, run: Command
+) -> argparse._ArgumentGroup:
     """Adds a command that takes MODEL and the engine's flags. Returns the group for its own."""
     parser = commands.add_parser(name, help=summary, description=summary[0].upper() + summary[1:])
     parser.usage = "%(prog)s [MODEL] [flags]"

@@ -69,16 +69,16 @@ def _run(arguments: argparse.Namespace, config: EngineConfig, processes: bool) -
 
     from glm_jax._src.cli import prompts
     from glm_jax._src.engine.engine import Engine
-    from glm_jax._src.engine.input_processor import Intake
+    from glm_jax._src.engine.input_processor import InputProcessor
     from glm_jax._src.llm import LLM
 
-    intake = Intake(config)
-    tasks = prompts.prepare(inputs, params, config, intake)
+    input_processor = InputProcessor(config)
+    tasks = prompts.prepare(inputs, params, config, input_processor)
     config = shrink_batch(config, [len(task.prompt.token_ids) for task in tasks])
 
     with (
         distributed.start(config, processes=processes) as group,
-        Engine(config, group, intake=intake) as engine,
+        Engine(config, group, input_processor=input_processor) as engine,
     ):
         # Only now is the limit known that the memory sets.
         for task in tasks:

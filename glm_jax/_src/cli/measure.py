@@ -39,7 +39,7 @@ def add_commands(commands: flags.Commands) -> None:
     flags.add_command(commands, "doctor", summary, _runner("tools.doctor.doctor"))
 
 
-def _runner(module: str, *options: str) -> flags.Run:
+def _runner(module: str, *options: str) -> flags.Command:
     """Calls the module's `run` with those of `options` that were given. The module imports jax."""
 
     def run(arguments: argparse.Namespace, config: EngineConfig, processes: bool) -> None:

@@ -11,7 +11,7 @@ from glm_jax._src.core.engine_config import EngineConfig
 from glm_jax._src.core.errors import RequestError
 from glm_jax._src.core.model_config import ModelConfig
 from glm_jax._src.core.sampling_params import SamplingParams
-from glm_jax._src.engine.input_processor import Intake
+from glm_jax._src.engine.input_processor import InputProcessor
 from glm_jax._src.text.chat_template import ChatPrompt, ChatTemplate
 
 # The settings that an input line may give for itself.
@@ -34,16 +34,21 @@ def naming(where: str) -> Iterator[None]:
 
 
 def prepare(
-    inputs: list[Input], params: SamplingParams, config: EngineConfig, intake: Intake
+    inputs: list[Input],
+    params: SamplingParams,
+    config: EngineConfig,
+    input_processor: InputProcessor,
 ) -> list[Task]:
-    model = ModelConfig.from_folder(intake.folder)
+    model = ModelConfig.from_folder(input_processor.folder)
     model.check_tensor_parallel(config.tensor_parallel_size)
     longest = config.max_model_len or model.max_position_embeddings
-    template = functools.cache(lambda: ChatTemplate(intake.folder, intake.tokenizer))
+    template = functools.cache(
+        lambda: ChatTemplate(input_processor.folder, input_processor.tokenizer)
+    )
 
     def encode(fields: dict[str, Any]) -> ChatPrompt:
         if "messages" in fields:
-            intake.require_tokenizer("a chat")
+            input_processor.require_tokenizer("a chat")
             variables = fields.get("chat_template_kwargs")
             if not isinstance(variables, dict | None):
                 raise RequestError("`chat_template_kwargs` must be an object")
@@ -51,14 +56,16 @@ def prepare(
         prompt = fields["prompt"]
         if not isinstance(prompt, str | list):
             raise RequestError(f"`prompt` must be text or a list of token ids, not {prompt!r:.80}")
-        return ChatPrompt(intake.encode(prompt) if isinstance(prompt, str) else prompt, False)
+        return ChatPrompt(
+            input_processor.encode(prompt) if isinstance(prompt, str) else prompt, False
+        )
 
     tasks = []
     for line in inputs:
         with naming(line.where):
             own = {key: line.fields[key] for key in LINE_SETTINGS if key in line.fields}
             task = Task(line.where, encode(line.fields), dataclasses.replace(params, **own))
-            intake.check_prompt(task.prompt.token_ids, longest)
-            intake.check_params(task.params)
+            input_processor.check_prompt(task.prompt.token_ids, longest)
+            input_processor.check_params(task.params)
         tasks.append(task)
     return tasks

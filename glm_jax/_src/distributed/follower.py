@@ -25,17 +25,17 @@ logger = logging.getLogger(__name__)
 def follow(config: EngineConfig) -> NoReturn:
     """Runs this host's ranks of host 0's job, with host 0's settings, and exits with the job."""
     key = cluster_key().hex()
-    seat = process.Seat(
+    info = process.RankInfo(
         config.master_addr, config.master_port, key, config.node_rank, 0, config.model
     )
-    logger.info("Joining host 0 at %s:%d", seat.address, seat.port)
-    _Follower(seat, patience=devices.JOIN_SECONDS).run()
+    logger.info("Joining host 0 at %s:%d", info.address, info.port)
+    _Follower(info, patience=devices.JOIN_SECONDS).run()
 
 
 def run_child() -> NoReturn:
     try:
-        seat = process.Seat(**json.load(sys.stdin))
-        follower = _Follower(seat, patience=0)
+        info = process.RankInfo(**json.load(sys.stdin))
+        follower = _Follower(info, patience=0)
     except (RankError, ValueError) as error:
         # Whoever started this rank has failed, and has said why.
         logger.debug("Could not join: %s", error)
@@ -45,15 +45,15 @@ def run_child() -> NoReturn:
 
 
 class _Follower:
-    def __init__(self, seat: process.Seat, patience: float) -> None:
-        self._seat = seat
-        self._channel = _connect(seat, patience)
-        self._channel.tell(Message.HELLO, [seat.host, seat.index_on_host, devices.versions()])
+    def __init__(self, info: process.RankInfo, patience: float) -> None:
+        self._info = info
+        self._channel = _connect(info, patience)
+        self._channel.tell(Message.HELLO, [info.host, info.index_on_host, devices.versions()])
         kind, body = self._channel.receive()
         if kind is not Message.WELCOME:
             raise RankError(json.loads(body)[0] if kind else "host 0 closed the connection")
         self._job: process.Job = pickle.loads(body)
-        self.rank = seat.host * devices.ranks_per_host(self._job.config) + seat.index_on_host
+        self.rank = info.host * devices.ranks_per_host(self._job.config) + info.index_on_host
         self._children: list[subprocess.Popen[bytes]] = []
         self._calls: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._reporting = threading.Lock()
@@ -76,11 +76,11 @@ class _Follower:
         process.exit_now(0)
 
     def _work(self) -> None:
-        seat, job = self._seat, self._job
+        info, job = self._info, self._job
         config = dataclasses.replace(
-            job.config, node_rank=seat.host, model=seat.model or job.config.model
+            job.config, node_rank=info.host, model=info.model or job.config.model
         )
-        if seat.index_on_host == 0:
+        if info.index_on_host == 0:
             devices.require_gpus(config, devices.gpu_count())
             for index in range(1, devices.ranks_per_host(config)):
                 self._start_child(index)
@@ -92,7 +92,7 @@ class _Follower:
         devices.leave_grid()
 
     def _start_child(self, index: int) -> None:
-        child = process.spawn(dataclasses.replace(self._seat, index_on_host=index))
+        child = process.spawn(dataclasses.replace(self._info, index_on_host=index))
         self._children.append(child)
 
         def report_early_death() -> None:
@@ -122,26 +122,26 @@ class _Follower:
 
     def _exit(self, reason: str, lost: list[int]) -> NoReturn:
         # One line a host: its first rank speaks for it, and the second does if the first is dead.
-        index = self._seat.index_on_host
+        index = self._info.index_on_host
         if index == 0 or (index == 1 and self.rank - 1 in lost):
             process.print_error(reason)
         process.reap(self._children, 0)
         process.exit_now(1)
 
 
-def _connect(seat: process.Seat, patience: float) -> Channel:
-    where = f"{seat.address}:{seat.port}"
+def _connect(info: process.RankInfo, patience: float) -> Channel:
+    where = f"{info.address}:{info.port}"
     deadline = time.monotonic() + patience
     while True:
         try:
-            link = socket.create_connection((seat.address, seat.port), timeout=10)
+            link = socket.create_connection((info.address, info.port), timeout=10)
             break
         except OSError as error:
             if isinstance(error, socket.gaierror) or time.monotonic() >= deadline:
                 raise RankError(f"cannot reach host 0 at {where} ({error})") from None
             time.sleep(0.2)
     try:
-        return Channel(link, bytes.fromhex(seat.key), accepting=False)
+        return Channel(link, bytes.fromhex(info.key), accepting=False)
     except AuthenticationError:
         raise RankError(
             f"host 0 at {where} has another key; copy its {key_file()} to this host, "

@@ -49,7 +49,7 @@ class RankGroup:
         """The cause to report for an error on rank 0: a lost rank also breaks its collectives."""
         if self._followers is None or isinstance(error, GlmError | KeyboardInterrupt):
             return error
-        self._followers.await_verdict()
+        self._followers.wait_for_cause()
         return self._followers.failure or error
 
     def close(self, error: BaseException | None = None) -> None:

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 # After a failure, the time that rank 0 has to fail its requests and close, before it is ended.
 GRACE_SECONDS = 5.0
-# A death breaks its peers' collectives too. Hear them all out, and blame the death.
+# A dead rank also breaks its peers' collectives. Wait for all reports, to name the dead one.
 _SETTLE_SECONDS = 0.3
 _STOP_SECONDS = 60.0
 
@@ -60,8 +60,8 @@ class Followers:
                 logger.info("Waiting for %d more host(s) at %s:%d", config.nnodes - 1, host, port)
             try:
                 for rank in range(1, self._per_host):
-                    seat = process.Seat(address, port, key, 0, rank, None)
-                    self._children[rank] = process.spawn(seat)
+                    info = process.RankInfo(address, port, key, 0, rank, None)
+                    self._children[rank] = process.spawn(info)
                 self._gather(listener, bytes.fromhex(key), job)
             except BaseException as error:
                 self._abort(RankError(process.describe_error(error)))
@@ -82,7 +82,7 @@ class Followers:
         self._watcher.join()
         process.reap(self._children.values(), _STOP_SECONDS)
 
-    def await_verdict(self) -> None:
+    def wait_for_cause(self) -> None:
         """After an error on rank 0, gives a follower that caused it time to show in `failure`."""
         if self._trouble.wait(_SETTLE_SECONDS):
             self._watcher.join()

@@ -22,7 +22,7 @@ Target = str | Callable[..., Any]
 
 
 @dataclasses.dataclass(frozen=True)
-class Seat:
+class RankInfo:
     """Where a follower finds rank 0, and which rank it asks to be."""
 
     address: str
@@ -54,7 +54,7 @@ def close_runner(runner: Any) -> None:
         runner.close()
 
 
-def spawn(seat: Seat) -> subprocess.Popen[bytes]:
+def spawn(info: RankInfo) -> subprocess.Popen[bytes]:
     child = subprocess.Popen(
         [sys.executable, "-P", "-m", "glm_jax._src.distributed"],
         stdin=subprocess.PIPE,
@@ -66,7 +66,7 @@ def spawn(seat: Seat) -> subprocess.Popen[bytes]:
     assert child.stdin is not None
     # Not as an argument, where other users could read the key.
     with contextlib.suppress(BrokenPipeError), child.stdin:
-        child.stdin.write(json.dumps(dataclasses.asdict(seat)).encode())
+        child.stdin.write(json.dumps(dataclasses.asdict(info)).encode())
     return child
 
 

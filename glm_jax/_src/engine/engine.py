@@ -19,7 +19,7 @@ from glm_jax._src.core.errors import EngineError, GlmError
 from glm_jax._src.core.plan import Sizes
 from glm_jax._src.core.sampling_params import SamplingParams
 from glm_jax._src.engine.deltas import Delta, EngineStats
-from glm_jax._src.engine.input_processor import Intake, TokenIds
+from glm_jax._src.engine.input_processor import InputProcessor, TokenIds
 from glm_jax._src.engine.progress_log import ProgressLog
 from glm_jax._src.engine.request import Request
 from glm_jax._src.engine.scheduler import Scheduler, Step
@@ -53,15 +53,18 @@ class Engine:
         config: EngineConfig,
         ranks: distributed.RankGroup,
         *,
-        intake: Intake | None = None,
+        input_processor: InputProcessor | None = None,
         step_timeout: float = STEP_TIMEOUT_SECONDS,
     ) -> None:
         self.config = config
         self.ranks = ranks
         self.sizes: Sizes = ranks.runner.sizes
-        self.intake = intake or Intake(config)
-        self.folder, self.tokenizer = self.intake.folder, self.intake.tokenizer
-        self.vocab_size, self.max_model_len = self.intake.vocab_size, self.sizes.max_model_len
+        self.input_processor = input_processor or InputProcessor(config)
+        self.folder, self.tokenizer = self.input_processor.folder, self.input_processor.tokenizer
+        self.vocab_size, self.max_model_len = (
+            self.input_processor.vocab_size,
+            self.sizes.max_model_len,
+        )
         # Once set, the engine serves nothing more.
         self.failure: GlmError | None = None
 
@@ -91,16 +94,16 @@ class Engine:
         cls, config: EngineConfig, *, mesh: jax.sharding.Mesh | None = None, processes: bool = False
     ) -> Engine:
         """Starts the ranks, which load and compile the model, and an engine on them."""
-        intake = Intake(config) if config.node_rank == 0 else None
+        input_processor = InputProcessor(config) if config.node_rank == 0 else None
         ranks = distributed.start(config, mesh=mesh, processes=processes)
         try:
-            return cls(config, ranks, intake=intake)
+            return cls(config, ranks, input_processor=input_processor)
         except BaseException as error:
             ranks.close(error)
             raise
 
     def check_prompt(self, token_ids: TokenIds) -> np.ndarray:
-        return self.intake.check_prompt(token_ids, self.max_model_len)
+        return self.input_processor.check_prompt(token_ids, self.max_model_len)
 
     def submit(
         self,
@@ -114,7 +117,9 @@ class Engine:
 
         `on_delta` runs on one of the engine's threads, so it must return quickly.
         """
-        request = self.intake.make_request(token_ids, params, self.sizes, starts_in_reasoning)
+        request = self.input_processor.make_request(
+            token_ids, params, self.sizes, starts_in_reasoning
+        )
         with self._lock:
             self._require_running()
             self._listeners[request] = on_delta
@@ -181,7 +186,7 @@ class Engine:
         offload = self.ranks.runner.offload
         return Scheduler(
             self.sizes,
-            vocab_limit=self.intake.vocab_limit,
+            vocab_limit=self.input_processor.vocab_limit,
             num_host_pages=offload.num_pages if offload else 0,
             reload_batch=offload.batch_pages if offload else 0,
         )

@@ -28,7 +28,7 @@ _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetit
 _SMALLEST_TOP_P = 1e-9
 
 
-class Intake:
+class InputProcessor:
     """Reads only a checkpoint's small files, so a fault in them shows before any weight loads."""
 
     def __init__(self, config: EngineConfig) -> None:

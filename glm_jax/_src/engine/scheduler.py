@@ -20,7 +20,7 @@ from glm_jax._src.engine.request import Request
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Run:
+class RunningRequest:
     """A request's stay in a slot, from admission to its end or its preemption."""
 
     request: Request
@@ -46,7 +46,7 @@ class Run:
 class Reload:
     """A run's pages on their way back from the host, as (index in its pages, host page)."""
 
-    run: Run
+    run: RunningRequest
     queued: deque[tuple[int, int]]
     travelling: list[tuple[int, int]] = dataclasses.field(default_factory=list)
 
@@ -57,8 +57,8 @@ class Step:
 
     admissions: list[Admission] = dataclasses.field(default_factory=list)
     page_writes: list[PageWrite] = dataclasses.field(default_factory=list)
-    decodes: list[Run] = dataclasses.field(default_factory=list)
-    chunks: list[tuple[Run, Chunk]] = dataclasses.field(default_factory=list)
+    decodes: list[RunningRequest] = dataclasses.field(default_factory=list)
+    chunks: list[tuple[RunningRequest, Chunk]] = dataclasses.field(default_factory=list)
     moves: PageMoves = dataclasses.field(default_factory=PageMoves)
 
     def plan(self) -> StepPlan | None:
@@ -85,7 +85,7 @@ class Scheduler:
         self.cache = PrefixCache(sizes.num_pages, num_host_pages)
         self._waiting: OrderedDict[Request, None] = OrderedDict()
         # Oldest first.
-        self._running: dict[Request, Run] = {}
+        self._running: dict[Request, RunningRequest] = {}
         self._num_promised = 0
         self._reload: Reload | None = None
         # Found too large for the free pages. It is not looked up again until some are released.
@@ -196,7 +196,7 @@ class Scheduler:
         usable = min(len(request.tokens.keys), request.num_skippable_tokens // PAGE_SIZE)
         return num_hits <= usable and request.tokens.keys[num_hits - 1] in self.cache
 
-    def _admit(self, request: Request, match: Match) -> Run | None:
+    def _admit(self, request: Request, match: Match) -> RunningRequest | None:
         num_tokens, num_hits = len(request.tokens), len(match.pages)
         num_on_device = num_hits - len(match.on_host)
         num_new = self._pages_for(num_tokens + self._sizes.lookahead) - num_on_device
@@ -205,7 +205,7 @@ class Scheduler:
         self.cache.acquire(match)
         self._num_promised += num_new
         del self._waiting[request]
-        run = self._running[request] = Run(
+        run = self._running[request] = RunningRequest(
             request,
             slot=self._free_slots.pop(),
             pages=match.pages,
@@ -253,7 +253,7 @@ class Scheduler:
             if budget and not (reload and run is reload.run):
                 budget -= self._schedule_chunk(step, run, budget)
 
-    def _schedule_chunk(self, step: Step, run: Run, budget: int) -> int:
+    def _schedule_chunk(self, step: Step, run: RunningRequest, budget: int) -> int:
         request, tokens = run.request, run.request.tokens
         if not run.num_written:
             step.admissions.append(
@@ -283,7 +283,7 @@ class Scheduler:
         self._publish(run, end)
         return end - start
 
-    def _commit_decode(self, run: Run, result: StepResult) -> Delta:
+    def _commit_decode(self, run: RunningRequest, result: StepResult) -> Delta:
         sampled = result.sampled[run.slot]
         run.length -= self._decode_width - len(sampled.token_ids)
         if run.slot in result.aux_hidden_states:
@@ -295,7 +295,7 @@ class Scheduler:
                 self._counters.accepted_per_position[position] += 1
         return self._accept(run, sampled)
 
-    def _commit_chunk(self, run: Run, chunk: Chunk, result: StepResult) -> Delta | None:
+    def _commit_chunk(self, run: RunningRequest, chunk: Chunk, result: StepResult) -> Delta | None:
         if run.slot in result.aux_hidden_states:
             run.request.add_aux_states(chunk.start, result.aux_hidden_states[run.slot])
         if scores := result.prompt_scores.get(run.slot):
@@ -304,7 +304,7 @@ class Scheduler:
             run.request.add_prompt_scores(chunk.start, scores)
         return self._accept(run, result.sampled[run.slot]) if chunk.next_token is None else None
 
-    def _accept(self, run: Run, sampled: Sampled) -> Delta:
+    def _accept(self, run: RunningRequest, sampled: Sampled) -> Delta:
         if not sampled.finite:
             return self._fail_on_nan(run)
         run.num_unread -= 1
@@ -317,7 +317,7 @@ class Scheduler:
             self._release(run)
         return delta
 
-    def _fail_on_nan(self, run: Run) -> Delta:
+    def _fail_on_nan(self, run: RunningRequest) -> Delta:
         self._release(run)
         # Any of its pages may hold the NaN.
         self.cache.forget(run.request.tokens.keys)
@@ -331,32 +331,32 @@ class Scheduler:
     def _pages_for(self, num_positions: int) -> int:
         return -(-min(num_positions, self._sizes.max_model_len) // PAGE_SIZE)
 
-    def _allocate(self, run: Run) -> int:
+    def _allocate(self, run: RunningRequest) -> int:
         if run.num_promised:
             run.num_promised -= 1
             self._num_promised -= 1
         return self.cache.allocate()
 
-    def _grow(self, step: Step, run: Run, num_pages: int) -> None:
+    def _grow(self, step: Step, run: RunningRequest, num_pages: int) -> None:
         while len(run.pages) < num_pages:
             run.pages.append(self._allocate(run))
         if run.num_written < len(run.pages):
             first, run.num_written = run.num_written, len(run.pages)
             step.page_writes.append(PageWrite(run.slot, first, run.pages[first:]))
 
-    def _publish(self, run: Run, num_positions: int) -> None:
+    def _publish(self, run: RunningRequest, num_positions: int) -> None:
         keys = run.request.tokens.keys
         while run.num_published < min(num_positions // PAGE_SIZE, len(keys)):
             self.cache.device.publish(run.pages[run.num_published], keys[run.num_published])
             run.num_published += 1
 
-    def _preempt(self, run: Run) -> None:
+    def _preempt(self, run: RunningRequest) -> None:
         self._release(run)
         self._waiting[run.request] = None
         self._waiting.move_to_end(run.request, last=False)
         self._counters.preemptions += 1
 
-    def _release(self, run: Run) -> None:
+    def _release(self, run: RunningRequest) -> None:
         del self._running[run.request]
         self._free_slots.append(run.slot)
         self._num_promised -= run.num_promised
@@ -368,7 +368,7 @@ class Scheduler:
             self._reload = None
 
 
-def _is_being_computed(keys: list[bytes], index: int, prefills: list[Run]) -> bool:
+def _is_being_computed(keys: list[bytes], index: int, prefills: list[RunningRequest]) -> bool:
     """Whether a prefill under way will publish page `index`, so that waiting beats computing it."""
     return index < len(keys) and any(
         run.num_published <= index and run.request.tokens.keys[index : index + 1] == [keys[index]]

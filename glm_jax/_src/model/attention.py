@@ -52,19 +52,19 @@ class Attention(nnx.Module):
         x: jax.Array,
         cache: LayerCache,
         tokens: TokenBatch,
-        selection: jax.Array | None,
+        topk_indices: jax.Array | None,
         *,
         backend: Backend,
     ) -> tuple[jax.Array, LayerCache, jax.Array]:
         """Returns this rank's partial [T, hidden], the updated cache and the selection used.
 
-        A selection is int32 [T, index_topk]: cache rows, then -1. None runs this layer's indexer.
+        `topk_indices` is int32 [T, index_topk]: cache rows, then -1. None runs the indexer.
         """
         weights = AttentionWeights(
             self.down[...], self.query_up[...], self.kv_up[...], self.output[...], self.norms[...]
         )
         return attention_block(
-            x, weights, cache, tokens, selection, config=self.config, backend=backend
+            x, weights, cache, tokens, topk_indices, config=self.config, backend=backend
         )
 
 

@@ -91,7 +91,7 @@ class Decoder(nnx.Module):
         decoded = Decoded(stream, list(caches), {}, {})
         for at, (number, layer) in enumerate(zip(self.span.layers, self.layers, strict=True)):
             if layer.attention.has_indexer:
-                stream = stream._replace(selection=None)
+                stream = stream._replace(topk_indices=None)
             leaves_stage = number == self.span.layers[-1] and not self.span.is_last
             defer = (
                 execution.defers(len(tokens.positions))
@@ -107,4 +107,6 @@ class Decoder(nnx.Module):
     def finish(self, stream: Stream, execution: Execution) -> jax.Array:
         """The normed state that the head and the MTP layer read."""
         eps = self.span.config.rms_norm_eps
-        return execution.reduce_norm(stream.partial, stream.residual, self.final_norm[...], eps)[0]
+        return execution.allreduce_norm(stream.partial, stream.residual, self.final_norm[...], eps)[
+            0
+        ]

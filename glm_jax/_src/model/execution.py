@@ -33,10 +33,10 @@ class Execution:
         """Whether one device stands in for all ranks, as under `--single-rank`."""
         return jax.lax.axis_size(self.axis_name) < self.ranks
 
-    def reduce_norm(
+    def allreduce_norm(
         self, partial: Partial, residual: jax.Array, weight: jax.Array, eps: float
     ) -> tuple[jax.Array, jax.Array]:
-        with jax.named_scope("reduce_norm"):
+        with jax.named_scope("allreduce_norm"):
             return fused_allreduce_rms_norm(
                 partial,
                 residual,

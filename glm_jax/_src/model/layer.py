@@ -21,7 +21,7 @@ class Stream(NamedTuple):
     partial: Partial
     residual: jax.Array
     # The cache rows that each token attends to. None tells the next layer to run its indexer.
-    selection: jax.Array | None
+    topk_indices: jax.Array | None
 
 
 class LayerOutput(NamedTuple):
@@ -54,14 +54,14 @@ class DecoderLayer(nnx.Module):
         defer: bool,
     ) -> LayerOutput:
         backend = execution.backend
-        x, entering = execution.reduce_norm(
+        x, entering = execution.allreduce_norm(
             stream.partial, stream.residual, self.attention_norm[...], self.eps
         )
         with jax.named_scope("attention"):
-            attended, cache, selection = self.attention(
-                x, cache, tokens, stream.selection, backend=backend
+            attended, cache, topk_indices = self.attention(
+                x, cache, tokens, stream.topk_indices, backend=backend
             )
-        x, residual = execution.reduce_norm(attended, entering, self.mlp_norm[...], self.eps)
+        x, residual = execution.allreduce_norm(attended, entering, self.mlp_norm[...], self.eps)
         partial: Partial
         if isinstance(self.mlp, MoE):
             with jax.named_scope("moe"):
@@ -69,4 +69,4 @@ class DecoderLayer(nnx.Module):
         else:
             with jax.named_scope("dense_mlp"):
                 partial = self.mlp(x, backend=backend)
-        return LayerOutput(Stream(partial, residual, selection), cache, entering, x)
+        return LayerOutput(Stream(partial, residual, topk_indices), cache, entering, x)

@@ -30,17 +30,17 @@ class MtpLayer(nnx.Module):
         hidden: jax.Array,
         cache: LayerCache,
         tokens: TokenBatch,
-        selection: jax.Array | None,
+        topk_indices: jax.Array | None,
         execution: Execution,
     ) -> tuple[jax.Array, LayerCache, jax.Array]:
-        """Returns the normed state for the head and the next draft, the cache and the selection.
+        """Returns the normed state for the head and next draft, the cache and the top-k indices.
 
         The row at position i pairs `hidden`, the normed state at i, with `embedded`, this rank's
         partial embedding of token i + 1.
         """
         zeros = jnp.zeros_like(hidden)
         embedded = jnp.where(tokens.positions[:, None] == 0, 0, embedded)
-        embedded, _ = execution.reduce_norm(embedded, zeros, self.embedding_norm[...], self.eps)
+        embedded, _ = execution.allreduce_norm(embedded, zeros, self.embedding_norm[...], self.eps)
         pair = jnp.concatenate([embedded, rms_norm(hidden, self.hidden_norm[...], self.eps)], 1)
         # Each rank projects onto its own columns, and the layer's first exchange joins them.
         columns = linear(pair, self.projection[...], backend=execution.backend)
@@ -48,13 +48,13 @@ class MtpLayer(nnx.Module):
             zeros, columns, execution.rank * columns.shape[1], 1
         )
         stream, cache, _, _ = self.layer(
-            Stream(partial, zeros, selection),
+            Stream(partial, zeros, topk_indices),
             cache,
             tokens,
             execution=execution,
             defer=execution.defers(len(hidden)),
         )
-        normed, _ = execution.reduce_norm(
+        normed, _ = execution.allreduce_norm(
             stream.partial, stream.residual, self.final_norm[...], self.eps
         )
-        return normed, cache, stream.selection
+        return normed, cache, stream.topk_indices

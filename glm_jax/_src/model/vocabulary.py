@@ -35,7 +35,7 @@ class Head(nnx.Module):
         return execution.gather(self._own_logits(hidden, execution)).reshape(len(hidden), -1)
 
     @jax.named_scope("head")
-    def likeliest(self, hidden: jax.Array, limit: jax.Array, execution: Execution) -> jax.Array:
+    def argmax(self, hidden: jax.Array, limit: jax.Array, execution: Execution) -> jax.Array:
         """Each row's best token below its `limit`. Ranks exchange only their winners."""
         logits = self._own_logits(hidden, execution)
         first = execution.rank * logits.shape[1]

@@ -22,7 +22,7 @@ def linear(
     require_bfloat16("a projection", x, w)
     if w.shape[1] % 64:
         raise KernelUnavailableError(
-            f"the projection kernel takes inputs in multiples of 64 a rank, not {w.shape[1]}"
+            f"the projection kernel takes inputs in multiples of 64 per rank, not {w.shape[1]}"
         )
     result = jax.ShapeDtypeStruct((x.shape[0], w.shape[0]), out_dtype)
     return native.cuda_call("glm_linear", result)(x, w)
@@ -42,7 +42,7 @@ def gated_mlp(x: jax.Array, gate_up: jax.Array, down: jax.Array, *, backend: Bac
     require_bfloat16("a dense MLP", x, gate_up, down)
     if x.shape[1] % 64 or down.shape[1] % 64:
         raise KernelUnavailableError(
-            f"the MLP kernel takes widths in multiples of 64 a rank, not {list(down.shape)}"
+            f"the MLP kernel takes widths in multiples of 64 per rank, not {list(down.shape)}"
         )
     hidden_shape = jax.ShapeDtypeStruct((x.shape[0], down.shape[1]), x.dtype)
     results = (jax.ShapeDtypeStruct(x.shape, x.dtype), hidden_shape)

@@ -16,13 +16,13 @@ from glm_jax._src.core.plan import Sizes
 from glm_jax._src.model.decoder import Span
 from glm_jax._src.runner.layout import Layout
 from glm_jax._src.runner.offload import STAGING_BYTES
-from glm_jax._src.step.scoring import ROWS_A_CALL
+from glm_jax._src.step.scoring import ROWS_PER_CALL
 
 logger = logging.getLogger(__name__)
 
 _CPU_CACHE_BYTES = GIB
 # A small model need not fill a large GPU: this many full contexts a slot is plenty to reuse.
-_CONTEXTS_A_SLOT = 4
+_CONTEXTS_PER_SLOT = 4
 # The indexer's tiles of scores, the workspaces of cuBLAS, and the allocator's gaps.
 _FIXED_WORK_BYTES = 3 * GIB // 2
 
@@ -65,7 +65,7 @@ def plan_budget(config: EngineConfig, layout: Layout, available: int | None) -> 
             f"{model.max_position_embeddings}"
         )
 
-    weights = {span: nbytes(layout.outlines[span]) for span in layout.spans}
+    weights = {span: nbytes(layout.abstract_models[span]) for span in layout.spans}
     page = {span: nbytes(layout.cache_shapes(span, 1)) for span in layout.spans}
     work = _work_bytes(config, layout, slots, batched, on_gpu)
 
@@ -79,7 +79,7 @@ def plan_budget(config: EngineConfig, layout: Layout, available: int | None) -> 
     if config.kv_cache_tokens is not None:
         pages = _pages(config.kv_cache_tokens)
     else:
-        pages = min(fit, _CONTEXTS_A_SLOT * slots * _pages(longest), (2**31 - 1) // PAGE_SIZE)
+        pages = min(fit, _CONTEXTS_PER_SLOT * slots * _pages(longest), (2**31 - 1) // PAGE_SIZE)
         pages = max(pages, _pages(config.max_model_len or 1))
     if available is not None and pages > fit:
         raise ConfigError(
@@ -133,11 +133,11 @@ def _work_bytes(
     """An upper estimate. `Runner` checks it against what the compiler reports."""
     model = layout.model
     head_values = model.num_attention_heads // layout.ranks * 2 * model.kv_lora_rank
-    rows_a_token = model.num_experts_per_tok + 8 + 2 * len(config.aux_hidden_state_layers)
-    token = (rows_a_token * model.hidden_size + 2 * head_values) * layout.dtype.itemsize
+    rows_per_token = model.num_experts_per_tok + 8 + 2 * len(config.aux_hidden_state_layers)
+    token = (rows_per_token * model.hidden_size + 2 * head_values) * layout.dtype.itemsize
     token += 2 * 4 * model.index_topk
     # Float32 rows over the vocabulary: the sampler's stages, and each slot's two tables.
-    vocabulary_rows = 6 * max(slots * (1 + layout.drafts), ROWS_A_CALL) + 4 * slots
+    vocabulary_rows = 6 * max(slots * (1 + layout.drafts), ROWS_PER_CALL) + 4 * slots
     total = batched * token + vocabulary_rows * 4 * model.vocab_size
     if on_gpu:
         total += _FIXED_WORK_BYTES + STAGING_BYTES * (config.kv_offloading_size > 0)

@@ -66,7 +66,7 @@ class Layout:
         return CheckpointSource(self.checkpoint, rank, self.ranks, self.dtype, abstract)
 
     @functools.cached_property
-    def outlines(self) -> dict[Span, Decoder]:
+    def abstract_models(self) -> dict[Span, Decoder]:
         """One rank's modules with shapes for parameters. Building them checks every tensor."""
         source = self.source(0, abstract=True)
         return {

@@ -9,14 +9,14 @@ import numpy as np
 from glm_jax._src.core.errors import RankError
 from glm_jax._src.core.plan import Sampled, Scores, StepPlan, StepResult
 from glm_jax._src.runner.placement import own_copy
-from glm_jax._src.step.batch import Run
+from glm_jax._src.step.batch import RowRange
 from glm_jax._src.step.step import Output
 
 
 @dataclasses.dataclass
 class PendingStep:
     plan: StepPlan
-    runs: Sequence[Run]
+    runs: Sequence[RowRange]
     output: Output
     # The rows that were scored, and their `Scores` fields in batches of padded length.
     scored_rows: Sequence[int]
@@ -43,8 +43,8 @@ class PendingStep:
 
         result = StepResult({}, {}, {})
         chunks = [None] * len(self.plan.decodes) + list(self.plan.chunks)
-        for run, chunk, verdict in zip(self.runs, chunks, output.verdicts.tolist(), strict=False):
-            count, finite, *token_ids = verdict
+        for run, chunk, verified in zip(self.runs, chunks, output.sampled.tolist(), strict=False):
+            count, finite, *token_ids = verified
             kept_rows = run.rows if chunk else count
             if count:
                 sampled_scores = scores(run.first_row + kept_rows - count, count)

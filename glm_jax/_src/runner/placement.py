@@ -18,7 +18,7 @@ PER_RANK = PartitionSpec(AXIS)
 REPLICATED = PartitionSpec()
 
 
-def outline(shapes: Any, mesh: Mesh, spec: PartitionSpec) -> Any:
+def abstract_shapes(shapes: Any, mesh: Mesh, spec: PartitionSpec) -> Any:
     """The global shapes and shardings of arrays that have `shapes` on each rank."""
 
     def widen(leaf: Any) -> jax.ShapeDtypeStruct:

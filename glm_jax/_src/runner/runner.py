@@ -29,8 +29,8 @@ from glm_jax._src.runner.offload import HostOffload, open_offload
 from glm_jax._src.runner.pending import PendingStep
 from glm_jax._src.runner.placement import AXIS, relay
 from glm_jax._src.runner.stage import Stage
-from glm_jax._src.step.batch import Bucket, Run, lay_out, pack
-from glm_jax._src.step.scoring import ROWS_A_CALL
+from glm_jax._src.step.batch import Bucket, RowRange, lay_out, pack
+from glm_jax._src.step.scoring import ROWS_PER_CALL
 from glm_jax._src.step.state import settings_row
 from glm_jax._src.step.step import Output, Probe, Program
 
@@ -68,7 +68,7 @@ class Runner:
             self.offload = open_offload(config, self.stages)
             if warm_up:
                 self.warm_up()
-            self._meet()
+            self._barrier()
         except BaseException:
             self.close()
             raise
@@ -95,8 +95,8 @@ class Runner:
         if output is None:
             return None
         rows = self._rows_to_score(plan, runs)
-        padded = np.pad(np.array(rows, np.int32), (0, -len(rows) % ROWS_A_CALL))
-        scores = [self.stages[-1].score(batch) for batch in padded.reshape(-1, ROWS_A_CALL)]
+        padded = np.pad(np.array(rows, np.int32), (0, -len(rows) % ROWS_PER_CALL))
+        scores = [self.stages[-1].score(batch) for batch in padded.reshape(-1, ROWS_PER_CALL)]
         return PendingStep(plan, runs, output, rows, scores, self.check)
 
     def prepare(self, plan: StepPlan) -> None:
@@ -145,7 +145,7 @@ class Runner:
     def compile(self, steps: Iterable[tuple[Bucket, Probe | None]]) -> None:
         """Compiles these steps side by side, ahead of their first use."""
         self._in_parallel(self._step_compilations(steps))
-        self._meet()
+        self._barrier()
 
     def warm_up(self) -> None:
         """Runs each program once on nothing, so that no request meets a first run."""
@@ -156,11 +156,11 @@ class Runner:
         # A lone stage on CPU has nothing left to set up: no graphs, kernels or links.
         if self.platform == "cpu" and len(self.stages) == 1:
             return
-        self._meet()
+        self._barrier()
         for bucket in self.buckets:
             jax.block_until_ready(self.run(bucket, pack(StepPlan(), [], bucket)))
         if self.stages[-1].is_local:
-            jax.block_until_ready(self.stages[-1].score(np.zeros(ROWS_A_CALL, np.int32)))
+            jax.block_until_ready(self.stages[-1].score(np.zeros(ROWS_PER_CALL, np.int32)))
         self.check()
 
     def move_pages(self, moves: PageMoves) -> None:
@@ -180,7 +180,7 @@ class Runner:
         for stage in self.stages:
             stage.release()
 
-    def _rows_to_score(self, plan: StepPlan, runs: Sequence[Run]) -> list[int]:
+    def _rows_to_score(self, plan: StepPlan, runs: Sequence[RowRange]) -> list[int]:
         rows: list[int] = []
         for run, chunk in zip(runs, [None] * len(plan.decodes) + list(plan.chunks), strict=True):
             own = range(run.first_row, run.first_row + run.rows)
@@ -243,7 +243,7 @@ class Runner:
                 self.budget.work / GIB,
             )
 
-    def _meet(self) -> None:
+    def _barrier(self) -> None:
         """No rank may wait in an exchange while another still loads or compiles."""
         if jax.process_count() > 1:
             multihost_utils.sync_global_devices("glm-jax")

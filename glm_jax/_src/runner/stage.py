@@ -14,14 +14,14 @@ from glm_jax._src.model.decoder import Decoder, Span
 from glm_jax._src.model.execution import Execution
 from glm_jax._src.ops.attention.cache import LayerCache
 from glm_jax._src.runner.layout import Layout
-from glm_jax._src.runner.placement import PER_RANK, REPLICATED, assemble, outline
+from glm_jax._src.runner.placement import PER_RANK, REPLICATED, abstract_shapes, assemble
 from glm_jax._src.step import state as slot_state
 from glm_jax._src.step.batch import Bucket
-from glm_jax._src.step.scoring import ROWS_A_CALL, score
+from glm_jax._src.step.scoring import ROWS_PER_CALL, score
 from glm_jax._src.step.state import Cursor, SamplerState, Settings
 from glm_jax._src.step.step import Handoff, Output, Program, State, run_step
 
-_PAGE_ENTRIES_A_CALL = 512
+_PAGE_ENTRIES_PER_CALL = 512
 
 
 class Stage:
@@ -36,7 +36,7 @@ class Stage:
     def __init__(self, layout: Layout, span: Span, sizes: Sizes, mesh: Mesh) -> None:
         self.layout, self.span, self.sizes, self.mesh = layout, span, sizes, mesh
         self.is_local = bool(mesh.local_devices)
-        self._model_shapes = outline(layout.outlines[span], mesh, PER_RANK)
+        self._model_shapes = abstract_shapes(layout.abstract_models[span], mesh, PER_RANK)
         self._weight_shapes, self._model_tree = jax.tree.flatten(self._model_shapes)
         self.state_shapes, self._table_shape = self._replicated(jax.eval_shape(self._empty))
         # On CPU, higher levels cost seconds of compiling for a few percent of a step.
@@ -87,8 +87,8 @@ class Stage:
 
     def write_pages(self, entries: np.ndarray) -> None:
         """Each row of `entries` is (slot, index, page)."""
-        for batch in np.split(entries, range(0, len(entries), _PAGE_ENTRIES_A_CALL)[1:]):
-            padded = np.full((_PAGE_ENTRIES_A_CALL, 3), self.sizes.max_num_seqs, np.int32)
+        for batch in np.split(entries, range(0, len(entries), _PAGE_ENTRIES_PER_CALL)[1:]):
+            padded = np.full((_PAGE_ENTRIES_PER_CALL, 3), self.sizes.max_num_seqs, np.int32)
             padded[: len(batch)] = batch
             self.page_table = _write_pages(self.page_table, padded)
 
@@ -114,7 +114,7 @@ class Stage:
             self._weight_shapes,
             self.state_shapes,
             self._table_shape,
-            self._whole_numbers(program.bucket.packed_size + 1),
+            self._int32_spec(program.bucket.packed_size + 1),
             None if first else self.incoming_shapes(program.bucket, program.aux_layers),
         )
 
@@ -128,7 +128,7 @@ class Stage:
                 check_vma=False,
             )
             last_step = self.state_shapes.sampler.last_step
-            rows = self._whole_numbers(ROWS_A_CALL)
+            rows = self._int32_spec(ROWS_PER_CALL)
             lowered = jax.jit(sharded).lower(self._model_shapes.head, last_step, rows)
             self._scorers[self.execution] = lowered.compile()
         return self._scorers[self.execution]
@@ -138,9 +138,9 @@ class Stage:
         rows = jax.ShapeDtypeStruct((bucket.tokens, config.hidden_size), self.layout.dtype)
         earlier = {layer for layer in aux_layers if layer < self.span.layers.start}
         return Handoff(
-            outline(rows, self.mesh, PER_RANK),
+            abstract_shapes(rows, self.mesh, PER_RANK),
             self._replicated(rows),
-            self._whole_numbers(bucket.tokens, config.index_topk),
+            self._int32_spec(bucket.tokens, config.index_topk),
             self._replicated((rows,) * len(earlier)),
             self.state_shapes.cursor,
         )
@@ -164,9 +164,9 @@ class Stage:
         return state, slot_state.empty_page_table(self.sizes)
 
     def _replicated(self, shapes: Any) -> Any:
-        return outline(shapes, self.mesh, REPLICATED)
+        return abstract_shapes(shapes, self.mesh, REPLICATED)
 
-    def _whole_numbers(self, *shape: int) -> Any:
+    def _int32_spec(self, *shape: int) -> Any:
         return self._replicated(jax.ShapeDtypeStruct(shape, np.int32))
 
 

@@ -80,7 +80,7 @@ def build_app(service: Service, config: ServerConfig) -> ASGIApp:
     async def health() -> Response:
         if engine.failure is not None:
             raise ApiError(503, "engine_unavailable", "The engine has failed. See the log.")
-        if service.admission.draining:
+        if service.limiter.draining:
             raise ApiError(503, "shutting_down", "The server is shutting down.")
         return Response()
 

@@ -5,7 +5,7 @@ import threading
 from glm_jax._src.server.errors import ApiError
 
 
-class Admission:
+class Limiter:
     """Counts sequences from arrival to their end, and prompt tokens until they are read.
 
     A request is let in while there is any room, so one large batch can pass the bounds once.
@@ -29,19 +29,19 @@ class Admission:
 class Ticket:
     """One request's share of the bounds."""
 
-    def __init__(self, admission: Admission) -> None:
-        self._admission = admission
+    def __init__(self, limiter: Limiter) -> None:
+        self._limiter = limiter
         self._sequences = self._tokens = 0
 
     def grow(self, sequences: int, tokens: int) -> None:
         """Takes the request's real size, unless the others have filled the queue."""
-        admission = self._admission
-        with admission._lock:
+        limiter = self._limiter
+        with limiter._lock:
             if (
-                admission.num_sequences - self._sequences >= admission.max_sequences
-                or admission.num_queued_tokens - self._tokens >= admission.max_queued_tokens
+                limiter.num_sequences - self._sequences >= limiter.max_sequences
+                or limiter.num_queued_tokens - self._tokens >= limiter.max_queued_tokens
             ):
-                admission.num_refused += 1
+                limiter.num_refused += 1
                 raise ApiError(503, "queue_full", "The request queue is full. Try again shortly.")
             self._add(sequences - self._sequences, tokens - self._tokens)
 
@@ -49,12 +49,12 @@ class Ticket:
         self._add(0, -num_tokens)
 
     def release(self) -> None:
-        with self._admission._lock:
+        with self._limiter._lock:
             self._add(-self._sequences, -self._tokens)
 
     def _add(self, sequences: int, tokens: int) -> None:
-        with self._admission._lock:
+        with self._limiter._lock:
             self._sequences += sequences
             self._tokens += tokens
-            self._admission.num_sequences += sequences
-            self._admission.num_queued_tokens += tokens
+            self._limiter.num_sequences += sequences
+            self._limiter.num_queued_tokens += tokens

@@ -7,16 +7,16 @@ import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from glm_jax._src.engine.deltas import EngineStats
-from glm_jax._src.server.limiter import Admission
+from glm_jax._src.server.limiter import Limiter
 
 _SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 1.5, 2, 3, 5, 7.5)]
 _TOKENS = [step * 10**power for power in range(7) for step in (1, 2, 5)]
 
 
 class Metrics:
-    def __init__(self, model: str, stats: Callable[[], EngineStats], admission: Admission) -> None:
+    def __init__(self, model: str, stats: Callable[[], EngineStats], limiter: Limiter) -> None:
         self._labels = {"model_name": model, "engine": "0"}
-        self._stats, self._admission = stats, admission
+        self._stats, self._limiter = stats, limiter
         self._registry = prometheus_client.CollectorRegistry()
         self._registry.register(self)
         prometheus_client.ProcessCollector(registry=self._registry)
@@ -53,14 +53,14 @@ class Metrics:
         return prometheus_client.generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        stats, admission = self._stats(), self._admission
+        stats, limiter = self._stats(), self._limiter
         host_usage = stats.host_pages_used / max(stats.host_pages_total, 1)
         for name, description, value in [
             ("vllm:num_requests_running", "Requests in the batch.", stats.num_running),
             ("vllm:num_requests_waiting", "Requests waiting for room.", stats.num_waiting),
             ("vllm:kv_cache_usage_perc", "Share of pages held, 0 to 1.", stats.kv_cache_usage),
             ("vllm:cpu_cache_usage_perc", "Share of host pages filled, 0 to 1.", host_usage),
-            ("glm_jax:open_sequences", "Sequences that count as queued.", admission.num_sequences),
+            ("glm_jax:open_sequences", "Sequences that count as queued.", limiter.num_sequences),
         ]:
             yield self._sample(GaugeMetricFamily, name, description, value)
 
@@ -76,7 +76,7 @@ class Metrics:
             ("vllm:spec_decode_num_drafts", "Verify steps of all requests.", stats.num_drafts),
             ("vllm:spec_decode_num_draft_tokens", "Drafted tokens.", stats.num_draft_tokens),
             ("vllm:spec_decode_num_accepted_tokens", "Kept drafts.", stats.num_accepted_tokens),
-            ("glm_jax:requests_refused", "Requests that met a full queue.", admission.num_refused),
+            ("glm_jax:requests_refused", "Requests that met a full queue.", limiter.num_refused),
         ]:
             yield self._sample(CounterMetricFamily, name, description, value)
 

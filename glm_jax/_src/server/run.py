@@ -82,10 +82,10 @@ class HttpServer(uvicorn.Server):
     def drain(self, seconds: float) -> None:
         """Refuses new requests, and stops once the open ones end or their time is up."""
         self._deadline = min(self._deadline, time.monotonic() + seconds)
-        self.service.admission.draining = True
+        self.service.limiter.draining = True
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self.drain(0 if self.service.admission.draining else self._shutdown_timeout)
+        self.drain(0 if self.service.limiter.draining else self._shutdown_timeout)
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         supervisor = asyncio.create_task(self._supervise())
@@ -97,7 +97,7 @@ class HttpServer(uvicorn.Server):
             self.service.close()
 
     async def _supervise(self) -> None:
-        engine, admission = self.service.engine, self.service.admission
+        engine, limiter = self.service.engine, self.service.limiter
 
         async def wait_while_healthy(condition: Callable[[], bool]) -> None:
             while engine.failure is None and condition():
@@ -105,13 +105,11 @@ class HttpServer(uvicorn.Server):
 
         await wait_while_healthy(lambda: not self.started)
         logger.info("Serving %s at %s", self.service.model_name, self.url)
-        await wait_while_healthy(lambda: not admission.draining)
-        if engine.failure is None and admission.num_sequences:
-            logger.info(
-                "Draining, with %d open. Signal again to stop now.", admission.num_sequences
-            )
+        await wait_while_healthy(lambda: not limiter.draining)
+        if engine.failure is None and limiter.num_sequences:
+            logger.info("Draining, with %d open. Signal again to stop now.", limiter.num_sequences)
         await wait_while_healthy(
-            lambda: admission.num_sequences > 0 and time.monotonic() < self._deadline
+            lambda: limiter.num_sequences > 0 and time.monotonic() < self._deadline
         )
         self.service.fail_open_requests(engine.failure or EngineError("The server has shut down."))
         if engine.failure is not None:

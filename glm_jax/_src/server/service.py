@@ -14,7 +14,7 @@ from glm_jax._src.server.choices import ChatChoice, Choice, CompletionChoice
 from glm_jax._src.server.config import ServerConfig
 from glm_jax._src.server.errors import ApiError
 from glm_jax._src.server.generation import Generation
-from glm_jax._src.server.limiter import Admission
+from glm_jax._src.server.limiter import Limiter
 from glm_jax._src.server.metrics import Metrics
 from glm_jax._src.server.protocol import (
     MAX_PROMPTS,
@@ -44,17 +44,17 @@ class Service:
         self.engine = engine
         self.model_name = config.served_model_name or str(engine.config.model or "demo")
         self.template = ChatTemplate(engine.folder, engine.tokenizer)
-        self.admission = Admission(
+        self.limiter = Limiter(
             engine.sizes.max_num_seqs + config.max_num_queued_reqs, config.max_num_queued_tokens
         )
-        self.metrics = Metrics(self.model_name, engine.stats, self.admission)
+        self.metrics = Metrics(self.model_name, engine.stats, self.limiter)
         self._open: set[Generation] = set()
         # Large prompts queue among themselves, so that they never hold up a small one.
         self._small_work = ThreadPoolExecutor(4, "prepare")
         self._large_work = ThreadPoolExecutor(2, "prepare-large")
 
     async def generate(self, prepare: Callable[[bytes], Prepared], data: bytes) -> Response:
-        generation = Generation(self.engine, self.admission.enter(), self.metrics)
+        generation = Generation(self.engine, self.limiter.enter(), self.metrics)
         self._open.add(generation)
 
         def end() -> None:
@@ -70,7 +70,7 @@ class Service:
 
     async def answer(self, compute: Callable[[bytes], dict[str, Any]], data: bytes) -> Response:
         """For the routes that need no engine step."""
-        ticket = self.admission.enter()
+        ticket = self.limiter.enter()
         try:
             content = await self._off_loop(lambda: to_json(compute(data)), len(data))
         finally:
@@ -136,7 +136,7 @@ class Service:
         return body
 
     def _encode(self, text: str, context_length: int) -> list[int]:
-        self.engine.intake.require_tokenizer("a text prompt")
+        self.engine.input_processor.require_tokenizer("a text prompt")
         return self.engine.tokenizer.encode(text, context_length)
 
     def _render(self, body: Conversation, context_length: int) -> ChatPrompt:
@@ -164,7 +164,7 @@ class Service:
         num_scores = 0 if num_top is None else num_tokens * (1 + num_top)
         for what, count, most in [
             ("sequences", num_sequences, MAX_PROMPTS),
-            ("prompt tokens", num_tokens, max(self.admission.max_queued_tokens, longest)),
+            ("prompt tokens", num_tokens, max(self.limiter.max_queued_tokens, longest)),
             ("`logit_bias` entries", num_sequences * len(body.logit_bias or ()), _MAX_BIASES),
             ("prompt log-probabilities", num_scores, _MAX_PROMPT_LOGPROBS),
         ]:

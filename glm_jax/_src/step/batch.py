@@ -27,7 +27,7 @@ class Bucket(NamedTuple):
         return _REQUEST_FIELDS * self.requests + 2 * self.tokens
 
 
-class Run(NamedTuple):
+class RowRange(NamedTuple):
     """One request's consecutive rows in a step."""
 
     slot: int
@@ -48,18 +48,18 @@ class Batch(NamedTuple):
     next_tokens: jax.Array  # -1 where the step samples
 
 
-def lay_out(plan: StepPlan, decode_rows: int) -> list[Run]:
+def lay_out(plan: StepPlan, decode_rows: int) -> list[RowRange]:
     """Decodes come first, then chunks, each in the plan's order."""
     sizes = [(slot, decode_rows) for slot in plan.decodes]
     sizes += [(chunk.slot, len(chunk.token_ids)) for chunk in plan.chunks]
     runs, row = [], 0
     for slot, rows in sizes:
-        runs.append(Run(slot, row, rows))
+        runs.append(RowRange(slot, row, rows))
         row += rows
     return runs
 
 
-def pack(plan: StepPlan, runs: list[Run], bucket: Bucket) -> np.ndarray:
+def pack(plan: StepPlan, runs: list[RowRange], bucket: Bucket) -> np.ndarray:
     packed = np.full(bucket.packed_size, -1, np.int32)
     requests = packed[: -2 * bucket.tokens].reshape(bucket.requests, _REQUEST_FIELDS)
     token_ids, request_of_row = packed[-2 * bucket.tokens :].reshape(2, bucket.tokens)
@@ -109,11 +109,11 @@ def place_tokens(
     valid = (positions >= 0) & (positions < max_model_len)
     slots = jnp.minimum(slots, len(page_table) - 1)
     page, offset = jnp.divmod(jnp.maximum(positions, 0), PAGE_SIZE)
-    cache_rows = page_table[slots, page] * PAGE_SIZE + offset
+    slot_mapping = page_table[slots, page] * PAGE_SIZE + offset
     return TokenBatch(
         jnp.where(valid, positions, -1),
         slots,
-        jnp.where(valid, cache_rows, -1),
+        jnp.where(valid, slot_mapping, -1),
         page_table,
         tokens_per_request,
     )

@@ -12,7 +12,7 @@ from glm_jax._src.model.execution import Execution
 from glm_jax._src.ops.attention.cache import LayerCache
 from glm_jax._src.step.batch import Batch, place_tokens
 from glm_jax._src.step.state import LastStep
-from glm_jax._src.step.verify import Verdict
+from glm_jax._src.step.verify import VerifyOutput
 
 
 class Drafts(NamedTuple):
@@ -27,7 +27,7 @@ def draft(
     cache: LayerCache,
     batch: Batch,
     rows: LastStep,
-    verdict: Verdict,
+    verified: VerifyOutput,
     vocab_limit: jax.Array,
     sizes: Sizes,
     execution: Execution,
@@ -37,16 +37,16 @@ def draft(
     tokens = dataclasses.replace(
         batch.tokens,
         positions=jnp.where(kept, batch.tokens.positions, -1),
-        cache_rows=jnp.where(kept, batch.tokens.cache_rows, -1),
+        slot_mapping=jnp.where(kept, batch.tokens.slot_mapping, -1),
     )
     embedded = model.embedding(rows.following, execution)
-    hidden, cache, selection = model.mtp(embedded, rows.hidden, cache, tokens, None, execution)
+    hidden, cache, topk_indices = model.mtp(embedded, rows.hidden, cache, tokens, None, execution)
 
-    last = verdict.last_rows
-    positions = jnp.where(verdict.counts > 0, tokens.positions[last], -1)
-    shared = selection[last] if model.span.config.index_share_for_mtp_iteration else None
+    last = verified.last_rows
+    positions = jnp.where(verified.counts > 0, tokens.positions[last], -1)
+    shared = topk_indices[last] if model.span.config.index_share_for_mtp_iteration else None
     states = [hidden[last]]
-    token_ids = [model.head.likeliest(states[-1], vocab_limit, execution)]
+    token_ids = [model.head.argmax(states[-1], vocab_limit, execution)]
     for ahead in range(1, sizes.num_speculative_tokens):
         tokens = place_tokens(
             jnp.where(positions >= 0, positions + ahead, -1),
@@ -58,5 +58,5 @@ def draft(
         embedded = model.embedding(token_ids[-1], execution)
         hidden, cache, _ = model.mtp(embedded, states[-1], cache, tokens, shared, execution)
         states.append(hidden)
-        token_ids.append(model.head.likeliest(hidden, vocab_limit, execution))
+        token_ids.append(model.head.argmax(hidden, vocab_limit, execution))
     return Drafts(jnp.stack(token_ids, 1), jnp.stack(states, 1), cache)

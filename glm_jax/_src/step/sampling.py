@@ -8,7 +8,7 @@ from glm_jax._src.step.state import IN_PROMPT, IS_STOP, Settings
 
 _GREEDY_BELOW = 1e-5
 _KEEP_ALL = 0x7FFFFFFF
-_BITS_A_PASS = 4
+_BITS_PER_PASS = 4
 
 
 @jax.named_scope("sample")
@@ -93,7 +93,7 @@ def _smallest_cut(ranks: jax.Array, weights: jax.Array, wanted: jax.Array) -> ja
 
     A search digit by digit, which is several times faster than sorting the vocabulary.
     """
-    digits = jnp.arange(1, 2**_BITS_A_PASS, dtype=jnp.uint32)
+    digits = jnp.arange(1, 2**_BITS_PER_PASS, dtype=jnp.uint32)
     unsigned = ranks.astype(jnp.uint32)[..., None, :]
     weights = weights[..., None, :] if weights.ndim else weights
 
@@ -102,7 +102,7 @@ def _smallest_cut(ranks: jax.Array, weights: jax.Array, wanted: jax.Array) -> ja
         below = jnp.where(unsigned < bounds[..., None], weights, 0).sum(-1)
         return cut + ((below < wanted[..., None]).sum(-1, jnp.uint32) << shift), None
 
-    shifts = jnp.arange(0, 32, _BITS_A_PASS, dtype=jnp.uint32)[::-1]
+    shifts = jnp.arange(0, 32, _BITS_PER_PASS, dtype=jnp.uint32)[::-1]
     start = jnp.zeros(wanted.shape, jnp.uint32)
     # A loop would split the CUDA graph; on CPU, unrolling only slows the compiler.
     cut = lax.platform_dependent(

@@ -8,7 +8,7 @@ from glm_jax._src.model.execution import Execution
 from glm_jax._src.model.vocabulary import Head
 from glm_jax._src.step.state import LastStep
 
-ROWS_A_CALL = 32
+ROWS_PER_CALL = 32
 
 
 def score(

@@ -55,14 +55,14 @@ class Handoff(NamedTuple):
 
     partial: jax.Array
     residual: jax.Array
-    selection: jax.Array | None
+    topk_indices: jax.Array | None
     aux_states: tuple[jax.Array, ...]
     cursor: Cursor
 
 
 class Output(NamedTuple):
     # int32, a row a request: how many tokens it yielded, whether they are sound, then the tokens.
-    verdicts: jax.Array
+    sampled: jax.Array
     aux_states: jax.Array | None = None  # [T, layers, hidden]
     probed: jax.Array | None = None
     # The step that each rank believes it ran.
@@ -86,7 +86,7 @@ def run_step(
     if incoming is None:
         stream = model.embed(batch.token_ids, execution)
     else:
-        stream = Stream(incoming.partial, incoming.residual, incoming.selection)
+        stream = Stream(incoming.partial, incoming.residual, incoming.topk_indices)
         aux_states = incoming.aux_states
 
     decoded = model(stream, state.caches, batch.tokens, execution, program.aux_layers)
@@ -95,9 +95,9 @@ def run_step(
         decoded.entering_states[layer] for layer in model.span.layers if layer in program.aux_layers
     )
     if not model.span.is_last:
-        partial, residual, selection = decoded.stream
+        partial, residual, topk_indices = decoded.stream
         partial = partial if isinstance(partial, jax.Array) else partial.finalize()
-        return state, Handoff(partial, residual, selection, aux_states, cursor)
+        return state, Handoff(partial, residual, topk_indices, aux_states, cursor)
 
     hidden = model.finish(decoded.stream, execution)
     if program.probe in (Probe.FORWARD, Probe.EXPERTS):
@@ -126,32 +126,34 @@ def _sample_and_draft(
 
     rows = sampling_rows(batch, 1 + sizes.num_speculative_tokens)
     logits = model.head(hidden[rows.ravel()], execution).reshape(*rows.shape, -1)
-    verdict = verify(logits, batch, own, program.synthetic_acceptance_length)
-    this_step = LastStep(hidden, following_tokens(batch, verdict))
+    verified = verify(logits, batch, own, program.synthetic_acceptance_length)
+    this_step = LastStep(hidden, following_tokens(batch, verified))
 
-    caches, next_tokens, probed = state.caches, last_tokens(verdict)[:, None], None
+    caches, next_tokens, probed = state.caches, last_tokens(verified)[:, None], None
     if sizes.num_speculative_tokens:
         drafts = draft(
-            model, caches[-1], batch, this_step, verdict, own.vocab_limit, sizes, execution
+            model, caches[-1], batch, this_step, verified, own.vocab_limit, sizes, execution
         )
         caches = [*caches[:-1], drafts.cache]
         next_tokens = jnp.concatenate([next_tokens, drafts.token_ids], 1)
         if program.probe is Probe.DRAFT_LOGITS:
             probed = jax.lax.map(lambda states: model.head(states, execution), drafts.hidden)
 
-    lengths = batch.starts + verdict.last_rows - batch.first_rows + 1
+    lengths = batch.starts + verified.last_rows - batch.first_rows + 1
     cursor = Cursor(
         state.cursor.lengths.at[batch.slots].set(lengths, mode="drop"),
         state.cursor.next_tokens.at[batch.slots].set(next_tokens, mode="drop"),
     )
-    yielded = (jnp.arange(rows.shape[1]) < verdict.counts[:, None]).astype(jnp.int32)
-    history = settings.history.at[batch.slots[:, None], verdict.token_ids].add(yielded, mode="drop")
+    yielded = (jnp.arange(rows.shape[1]) < verified.counts[:, None]).astype(jnp.int32)
+    history = settings.history.at[batch.slots[:, None], verified.token_ids].add(
+        yielded, mode="drop"
+    )
     sampler = SamplerState(
         settings._replace(history=history),
         jax.tree.map(_overwrite_start, last_step, this_step),
     )
-    verdicts = jnp.column_stack([verdict.counts, verdict.finite, verdict.token_ids])
-    return State(caches, cursor, sampler), Output(verdicts, probed=probed)
+    sampled = jnp.column_stack([verified.counts, verified.finite, verified.token_ids])
+    return State(caches, cursor, sampler), Output(sampled, probed=probed)
 
 
 def _overwrite_start(kept: jax.Array, new: jax.Array) -> jax.Array:
@@ -165,9 +167,9 @@ def _stop_at_logits(
     logits = model.head(hidden, program.execution)
     logits = logits.reshape(program.bucket.requests, -1, logits.shape[-1])
     finite = jnp.isfinite(logits).all((1, 2))
-    verdicts = jnp.column_stack([batch.row_counts, finite, logits.argmax(-1)])
+    sampled = jnp.column_stack([batch.row_counts, finite, logits.argmax(-1)])
     if program.probe is Probe.FORWARD:
-        return Output(verdicts)
+        return Output(sampled)
     valid, backend = batch.tokens.positions >= 0, program.execution.backend
     picks = jnp.stack(
         [
@@ -177,4 +179,4 @@ def _stop_at_logits(
         ]
     )
     experts = jnp.arange(model.span.config.n_routed_experts)
-    return Output(verdicts, probed=(picks[..., None] == experts).any(1).sum(1))
+    return Output(sampled, probed=(picks[..., None] == experts).any(1).sum(1))

@@ -16,7 +16,7 @@ from glm_jax._src.step.sampling import position_key, sample
 from glm_jax._src.step.state import Settings
 
 
-class Verdict(NamedTuple):
+class VerifyOutput(NamedTuple):
     """One row a request."""
 
     token_ids: jax.Array  # [requests, 1 + drafts]
@@ -34,7 +34,7 @@ def sampling_rows(batch: Batch, width: int) -> jax.Array:
 @jax.named_scope("verify")
 def verify(
     logits: jax.Array, batch: Batch, settings: Settings, synthetic_length: float | None
-) -> Verdict:
+) -> VerifyOutput:
     """`logits` are those of `sampling_rows`, and `settings` has one row a request."""
     width = logits.shape[1]
     rows = sampling_rows(batch, width)
@@ -54,21 +54,23 @@ def verify(
 
     samples = (batch.next_tokens < 0) & (batch.row_counts > 0)
     finite = (jnp.isfinite(logits).all(-1) | (column > accepted[:, None])).all(1)
-    return Verdict(token_ids, jnp.where(samples, accepted + 1, 0), finite, rows[:, 0] + accepted)
+    return VerifyOutput(
+        token_ids, jnp.where(samples, accepted + 1, 0), finite, rows[:, 0] + accepted
+    )
 
 
-def following_tokens(batch: Batch, verdict: Verdict) -> jax.Array:
+def following_tokens(batch: Batch, verified: VerifyOutput) -> jax.Array:
     """[T]: the token after each row, or -1 for padding and for rejected drafts."""
     row, request = jnp.arange(len(batch.token_ids)), batch.request_of_row
-    last_rows = verdict.last_rows[request]
-    after_last = jnp.where(verdict.counts > 0, last_tokens(verdict), batch.next_tokens)
+    last_rows = verified.last_rows[request]
+    after_last = jnp.where(verified.counts > 0, last_tokens(verified), batch.next_tokens)
     following = jnp.where(row < last_rows, jnp.roll(batch.token_ids, -1), after_last[request])
     return jnp.where((row <= last_rows) & (batch.tokens.positions >= 0), following, -1)
 
 
-def last_tokens(verdict: Verdict) -> jax.Array:
-    column = jnp.maximum(verdict.counts - 1, 0)
-    return verdict.token_ids[jnp.arange(len(column)), column]
+def last_tokens(verified: VerifyOutput) -> jax.Array:
+    column = jnp.maximum(verified.counts - 1, 0)
+    return verified.token_ids[jnp.arange(len(column)), column]
 
 
 def _forced_acceptance(length: float, seeds: jax.Array, positions: jax.Array) -> jax.Array:

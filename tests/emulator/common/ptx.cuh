@@ -79,7 +79,9 @@ inline void CopyBulk(void* shared, const void* global, uint32_t bytes, uint64_t*
 }
 inline void FenceSharedForBulk() {}
 inline void FenceGlobalForBulk() {}
-inline void SyncSome(unsigned id, unsigned threads) { emulator::SyncSome(id, threads); }
+inline void NamedBarrierSync(unsigned id, unsigned threads) {
+  emulator::NamedBarrierSync(id, threads);
+}
 inline void IncrementRelease(int* counter) { ++*counter; }
 // Polled in a loop, so the other warps get a turn first.
 inline int LoadAcquire(const int* counter) {
@@ -159,8 +161,8 @@ inline unsigned LoadFromBlock(const unsigned* shared, unsigned rank) {
 }
 inline void ClusterArrive() {}
 inline void ClusterWait() { emulator::SyncCluster(); }
-inline void AnnounceStart() { emulator::SyncCluster(); }
-inline void WaitForClusterStart() {}
+inline void ClusterArriveRelaxed() { emulator::SyncCluster(); }
+inline void ClusterWaitRelaxed() {}
 inline void SendPair(float2* to, float2 value, uint64_t* barrier, unsigned rank) {
   *InClusterBlock(to, rank) = value;
   emulator::UpdateBarrier(InClusterBlock(barrier, rank), 0, -8);

@@ -17,9 +17,9 @@ from tests.support.attention import (
     REAL_RANK,
     TINY,
     RandomSource,
-    cache_rows_of,
     run_layer,
     shuffled_page_table,
+    slot_mapping_of,
     token_batch,
 )
 
@@ -49,7 +49,7 @@ def random_rows(width, quantized, dtype):
 def cache_before(config, runs, table, kv_dtype):
     """Random rows at the positions before each run, and NaN everywhere else."""
     shapes = layer_cache_shapes(config, table.max() + 1, kv_dtype, has_indexer=True)
-    used = [cache_rows_of(table, s, np.arange(first)) for s, first, _ in runs if s is not None]
+    used = [slot_mapping_of(table, s, np.arange(first)) for s, first, _ in runs if s is not None]
     used = np.concatenate(used)
 
     def fill(shape, width, quantized):
@@ -79,10 +79,10 @@ def check(config, runs, kv_dtype, size=None, tokens_per_request=None, table_widt
 
     program = jax.make_jaxpr(lambda: layer(x, before, tokens, None, backend=Backend.CUDA))()
     assert "glm_attention" in str(program)
-    out, cache, selection = run_layer(layer, x, before, tokens, None, Backend.CUDA)
+    out, cache, topk_indices = run_layer(layer, x, before, tokens, None, Backend.CUDA)
     _, expected_cache, expected = run_layer(layer, x, before, tokens, None, Backend.REFERENCE)
 
-    written = np.asarray(tokens.cache_rows)[real]
+    written = np.asarray(tokens.slot_mapping)[real]
     for width, *arrays in zip((512, 128), before, cache, expected_cache, strict=True):
         old, new, wanted = (np.asarray(a).reshape(-1, a.shape[-1]) for a in arrays)
         np.testing.assert_array_equal(np.flatnonzero((old != new).any(1)), np.sort(written))
@@ -91,14 +91,14 @@ def check(config, runs, kv_dtype, size=None, tokens_per_request=None, table_widt
         assert_rows_close(decode(new[written]), decode(wanted[written]), bound)
 
     # Rounding may swap a few positions whose scores nearly tie at the edge of the selection.
-    for ours, theirs in zip(np.asarray(selection), np.asarray(expected), strict=True):
+    for ours, theirs in zip(np.asarray(topk_indices), np.asarray(expected), strict=True):
         np.testing.assert_array_equal(ours >= 0, theirs >= 0)
         assert len(np.setdiff1d(theirs, ours)) <= 2 + config.index_topk // 50
 
-    attended, _, _ = run_layer(layer, x, before, tokens, selection, Backend.REFERENCE)
+    attended, _, _ = run_layer(layer, x, before, tokens, topk_indices, Backend.REFERENCE)
     assert_rows_close(np.asarray(out)[real], np.asarray(attended)[real], 0.03)
 
-    shared, _, _ = run_layer(layer, x, before, tokens, selection, Backend.CUDA)
+    shared, _, _ = run_layer(layer, x, before, tokens, topk_indices, Backend.CUDA)
     assert_rows_close(np.asarray(shared)[real], np.asarray(attended)[real], 0.03)
 
     x = np.where(real[:, None], x, np.zeros_like(x))

@@ -21,19 +21,19 @@ def check(stored, heads, topk, lengths, magnitude=1.0, sharpness=2.0):
     rows = rng.standard_normal((count, 576), np.float32)
     rows[:, :512] *= magnitude * 2 ** rng.uniform(-3, 1, (count, 1))
     pages = np.array(jax.jit(encode_rows, static_argnums=(1, 2))(rows, 512, stored))
-    selection = np.full((len(lengths), topk), -1, np.int32)
-    for selected, length in zip(selection, lengths, strict=True):
+    topk_indices = np.full((len(lengths), topk), -1, np.int32)
+    for selected, length in zip(topk_indices, lengths, strict=True):
         selected[:length] = 1 + rng.choice(count - 1, length, replace=False)
-    pages.view(np.uint8)[np.setdiff1d(np.arange(count), selection)] = 0xFF  # NaN
+    pages.view(np.uint8)[np.setdiff1d(np.arange(count), topk_indices)] = 0xFF  # NaN
     pages = pages.reshape(-1, 64, pages.shape[-1])
     queries = (sharpness * rng.standard_normal((len(lengths), heads, 576))).astype(jnp.bfloat16)
 
     attend = functools.partial(sparse_attention, latent_size=512, scale=1 / 16)
     kernel = jax.jit(functools.partial(attend, backend=Backend.CUDA))
-    assert "glm_sparse_attention" in kernel.lower(queries, pages, selection).as_text()
-    actual = np.float32(kernel(queries, pages, selection))
+    assert "glm_sparse_attention" in kernel.lower(queries, pages, topk_indices).as_text()
+    actual = np.float32(kernel(queries, pages, topk_indices))
     reference = jax.jit(functools.partial(attend, backend=Backend.REFERENCE))
-    expected = np.asarray(reference(np.float32(queries), pages, selection))
+    expected = np.asarray(reference(np.float32(queries), pages, topk_indices))
     error = np.linalg.norm(actual - expected, axis=-1)
     assert (error <= 0.006 * np.linalg.norm(expected, axis=-1)).all()
 

@@ -8,7 +8,7 @@ import pytest
 
 from glm_jax._src.ops.attention.indexer import select_rows, top_k_rows
 from glm_jax._src.ops.backend import Backend
-from tests.support.attention import cache_rows_of, shuffled_page_table, token_batch
+from tests.support.attention import shuffled_page_table, slot_mapping_of, token_batch
 
 REFERENCE = pytest.param(Backend.REFERENCE)
 KERNEL = pytest.param(Backend.CUDA, marks=[pytest.mark.gpu, pytest.mark.emulated])
@@ -25,7 +25,7 @@ def sorted_best(rows, table, topk):
     for slot, row in enumerate(rows):
         order = np.argsort(-np.nan_to_num(np.float32(row), nan=-np.finfo("f").max), kind="stable")
         best = np.sort(order[:topk])
-        expected[slot, : len(best)] = cache_rows_of(table, slot, best)
+        expected[slot, : len(best)] = slot_mapping_of(table, slot, best)
     return expected
 
 
@@ -60,7 +60,7 @@ def test_the_tiled_indexer_breaks_ties_across_its_tiles():
     table, tokens = tokens_for(rows)
     keys = np.full((table.max() + 1, 64, 1), np.nan, np.float32)
     for slot, row in enumerate(rows):
-        keys.reshape(-1)[cache_rows_of(table, slot, np.arange(len(row)))] = row
+        keys.reshape(-1)[slot_mapping_of(table, slot, np.arange(len(row)))] = row
     ones = np.ones((len(rows), 1), np.float32)
     selected = jax.jit(select_rows, static_argnums=4)(ones[..., None], ones, keys, tokens, 2048)
     np.testing.assert_array_equal(np.sort(selected), np.sort(sorted_best(rows, table, 2048)))

@@ -64,8 +64,8 @@ def has_arrived(word):
     return word is not EMPTY
 
 
-def reduce_norm_program(rank, ranks, sizes, *, generations=2, resets=True, polls_peers=False):
-    """custom_calls/exchange/reduce_norm_kernel.cuh. A slot: owner, sender, row, generation."""
+def allreduce_norm_program(rank, ranks, sizes, *, generations=2, resets=True, polls_peers=False):
+    """custom_calls/comm/allreduce_norm_kernel.cuh. A slot: owner, sender, row, generation."""
     program, uses = [], [0] * max(sizes)
     for call, tokens in enumerate(sizes):
         kernel = []
@@ -87,7 +87,7 @@ def reduce_norm_program(rank, ranks, sizes, *, generations=2, resets=True, polls
 
 
 def all_gather_program(rank, ranks, rounds, *, buffers=2, fenced=True):
-    """One block of custom_calls/exchange/all_gather.cu. Its barriers make each round a kernel."""
+    """One block of custom_calls/comm/all_gather.cu. Its barriers make each round a kernel."""
     program, peers = [], sorted(set(range(ranks)) - {rank})
     for round_ in range(1, rounds + 1):
         buffer = round_ % buffers
@@ -110,28 +110,28 @@ def faults_of(make_program, ranks, *arguments, **options):
     return search([make_program(rank, ranks, *arguments, **options) for rank in range(ranks)])
 
 
-def test_reduce_norm_is_safe_for_every_sequence_of_sizes():
+def test_allreduce_norm_is_safe_for_every_sequence_of_sizes():
     # A slot is reused at its row's third use, so five calls cover reuse twice over.
     for sizes in itertools.product((1, 2), repeat=5):
-        assert not faults_of(reduce_norm_program, 2, sizes), sizes
+        assert not faults_of(allreduce_norm_program, 2, sizes), sizes
 
 
-def test_reduce_norm_is_safe_among_three_ranks():
-    assert not faults_of(reduce_norm_program, 3, (1, 1, 1, 1))
+def test_allreduce_norm_is_safe_among_three_ranks():
+    assert not faults_of(allreduce_norm_program, 3, (1, 1, 1, 1))
 
 
 @pytest.mark.parametrize("generations", [2, 3])
 def test_the_search_finds_the_deadlock_when_a_rank_polls_a_peers_buffer(generations):
     options = {"polls_peers": True, "generations": generations}
-    assert "deadlock" in faults_of(reduce_norm_program, 2, (1, 1, 1), **options)
+    assert "deadlock" in faults_of(allreduce_norm_program, 2, (1, 1, 1), **options)
 
 
 def test_the_search_finds_that_one_generation_is_too_few():
-    assert "deadlock" in faults_of(reduce_norm_program, 2, (1, 1, 1), generations=1)
+    assert "deadlock" in faults_of(allreduce_norm_program, 2, (1, 1, 1), generations=1)
 
 
 def test_the_search_finds_the_stale_read_when_slots_are_not_reset():
-    assert "stale read" in faults_of(reduce_norm_program, 2, (1, 1, 1), resets=False)
+    assert "stale read" in faults_of(allreduce_norm_program, 2, (1, 1, 1), resets=False)
 
 
 @pytest.mark.parametrize(("ranks", "rounds"), [(2, 6), (3, 3)])

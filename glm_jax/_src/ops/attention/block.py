@@ -18,19 +18,19 @@ def attention_block(
     weights: AttentionWeights,
     cache: LayerCache,
     tokens: TokenBatch,
-    selection: jax.Array | None,
+    topk_indices: jax.Array | None,
     *,
     config: ModelConfig,
     backend: Backend,
 ) -> tuple[jax.Array, LayerCache, jax.Array]:
-    """Caches the tokens and attends. Returns this rank's partial, the cache and the selection.
+    """Caches the tokens and attends. Returns this rank's partial, the cache and the top-k indices.
 
-    Without a `selection` the layer's indexer makes one. With one, the indexer does not run.
+    Without `topk_indices` the layer's indexer makes them. With them, the indexer does not run.
     """
-    if selection is None and cache.index_keys is None:
-        raise ValueError("a layer without an indexer needs an earlier layer's selection")
+    if topk_indices is None and cache.index_keys is None:
+        raise ValueError("a layer without an indexer needs an earlier layer's top-k indices")
     run = kernels.attention_block if backend is Backend.CUDA else _reference
-    return run(x, weights, cache, tokens, selection, config)
+    return run(x, weights, cache, tokens, topk_indices, config)
 
 
 def _reference(
@@ -38,7 +38,7 @@ def _reference(
     weights: AttentionWeights,
     cache: LayerCache,
     tokens: TokenBatch,
-    selection: jax.Array | None,
+    topk_indices: jax.Array | None,
     config: ModelConfig,
 ) -> tuple[jax.Array, LayerCache, jax.Array]:
     count, heads = len(x), len(weights.kv_up)
@@ -60,19 +60,19 @@ def _reference(
 
     key_latent *= inverse_rms(key_latent, config.rms_norm_eps) * weights.norms[:latent]
     keys = jnp.concatenate([key_latent, rotate(rotary_key, angles)], 1)
-    cache = cache._replace(latents=write_rows(cache.latents, tokens.cache_rows, keys, latent))
+    cache = cache._replace(latents=write_rows(cache.latents, tokens.slot_mapping, keys, latent))
 
-    if selection is None:
+    if topk_indices is None:
         assert cache.index_keys is not None
         width = config.index_head_dim
         keys, head_weights = jnp.split(index_inputs, [width], 1)
         gain, bias = weights.norms[latent:].reshape(2, width)
         keys -= keys.mean(-1, keepdims=True)
         keys = rotate(keys * inverse_rms(keys, INDEX_KEY_NORM_EPS) * gain + bias, angles)
-        key_pages = write_rows(cache.index_keys, tokens.cache_rows, keys, width)
+        key_pages = write_rows(cache.index_keys, tokens.slot_mapping, keys, width)
         cache = cache._replace(index_keys=key_pages)
         index_queries = rotate(index_queries.reshape(count, -1, width), angles)
-        selection = indexer.select_rows(
+        topk_indices = indexer.select_rows(
             index_queries, head_weights, key_pages, tokens, config.index_topk
         )
 
@@ -82,10 +82,10 @@ def _reference(
     attended = sparse_attention(
         jnp.concatenate([absorbed, rotary], -1),
         cache.latents,
-        selection,
+        topk_indices,
         latent_size=latent,
         scale=(nope + rope) ** -0.5,
         backend=Backend.REFERENCE,
     )
     values = product("thc,hvc->thv", attended, weights.kv_up[:, nope:])
-    return product("tk,nk->tn", values.reshape(count, -1), weights.output), cache, selection
+    return product("tk,nk->tn", values.reshape(count, -1), weights.output), cache, topk_indices

@@ -33,7 +33,7 @@ class TokenBatch:
 
     positions: jax.Array  # int32 [T]; -1 marks padding
     slots: jax.Array  # int32 [T]; each token's row of `page_table`
-    cache_rows: jax.Array  # int32 [T]; -1 writes nothing
+    slot_mapping: jax.Array  # int32 [T]; -1 writes nothing
     page_table: jax.Array  # int32 [slots, pages]
     # The number of rows of every request in a decode bucket; None for runs of any length.
     tokens_per_request: int | None = dataclasses.field(default=None, metadata={"static": True})
@@ -113,10 +113,10 @@ def decode_rows(stored: jax.Array, quantized: int) -> jax.Array:
 
 
 def write_rows(
-    pages: jax.Array, cache_rows: jax.Array, rows: jax.Array, quantized: int
+    pages: jax.Array, slot_mapping: jax.Array, rows: jax.Array, quantized: int
 ) -> jax.Array:
-    """Stores `rows` [T, width] at `cache_rows`, skipping those that are -1."""
+    """Stores `rows` [T, width] at `slot_mapping`, skipping those that are -1."""
     # A negative index would wrap around; one past the end is dropped.
-    page = jnp.where(cache_rows >= 0, cache_rows // PAGE_SIZE, pages.shape[0])
+    page = jnp.where(slot_mapping >= 0, slot_mapping // PAGE_SIZE, pages.shape[0])
     stored = encode_rows(rows, quantized, pages.dtype)
-    return pages.at[page, cache_rows % PAGE_SIZE].set(stored, mode="drop")
+    return pages.at[page, slot_mapping % PAGE_SIZE].set(stored, mode="drop")

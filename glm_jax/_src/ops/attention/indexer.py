@@ -35,7 +35,7 @@ def top_k_rows(scores: jax.Array, tokens: TokenBatch, topk: int, *, backend: Bac
     scores = jnp.pad(scores, [(0, 0), (0, max(topk - scores.shape[1], 0))])
     scores = jnp.where(jnp.arange(scores.shape[1]) < lengths, _comparable(scores), -jnp.inf)
     best = jnp.sort(lax.top_k(scores, topk)[1], 1)
-    return _cache_rows(best, tokens.page_table, tokens.slots[:, None], lengths)
+    return _to_cache_rows(best, tokens.page_table, tokens.slots[:, None], lengths)
 
 
 def select_rows(
@@ -72,7 +72,7 @@ def select_rows(
         steps = jnp.where(longest > topk, -(-longest // key_tile), 0)
         nothing = jnp.full((count, topk), -jnp.inf, jnp.float32)
         _, best = lax.fori_loop(0, steps, merge, (nothing, everything))
-        return _cache_rows(jnp.where(lengths > topk, best, everything), table, slots, lengths)
+        return _to_cache_rows(jnp.where(lengths > topk, best, everything), table, slots, lengths)
 
     return map_token_tiles(
         select, _TOKEN_TILE, queries, head_weights, tokens.positions, tokens.slots
@@ -85,7 +85,7 @@ def _comparable(scores: jax.Array) -> jax.Array:
     return jnp.where(scores == 0, 0, jnp.where(scores > lowest, scores, lowest))
 
 
-def _cache_rows(
+def _to_cache_rows(
     positions: jax.Array, table: jax.Array, slots: jax.Array, lengths: jax.Array
 ) -> jax.Array:
     pages = table.at[slots, positions // PAGE_SIZE].get(mode="clip")

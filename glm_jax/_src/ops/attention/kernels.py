@@ -65,7 +65,7 @@ def attention_block(
     weights: AttentionWeights,
     cache: LayerCache,
     tokens: TokenBatch,
-    selection: jax.Array | None,
+    topk_indices: jax.Array | None,
     config: ModelConfig,
 ) -> tuple[jax.Array, LayerCache, jax.Array]:
     count, heads = len(x), len(weights.kv_up)
@@ -73,11 +73,11 @@ def attention_block(
     require_bfloat16("attention", x, weights.down)
     if cache.latents.dtype == jnp.float32:
         raise KernelUnavailableError("the attention kernels need a bfloat16 or fp8 cache")
-    indexes = selection is None
+    indexes = topk_indices is None
     # Few tokens are projected inside the call, so that every kernel overlaps the one before it.
     projects = count <= MAX_KERNEL_TOKENS
 
-    operands = [tokens.positions, tokens.slots, tokens.cache_rows, tokens.page_table]
+    operands = [tokens.positions, tokens.slots, tokens.slot_mapping, tokens.page_table]
     operands += [weights.kv_up, weights.norms, cache.latents]
     results = [_like(cache.latents), *_core_results(config, heads, count)]
     aliases = {len(operands) - 1: 0}
@@ -89,14 +89,14 @@ def attention_block(
         query_latent = down[:, : config.q_lora_rank]
         operands += [down, query_latent @ weights.query_up.T]
     indexer_at = len(results)
-    if selection is None:
+    if topk_indices is None:
         assert cache.index_keys is not None
         aliases[len(operands)] = indexer_at
         operands.append(cache.index_keys)
         table_pages = tokens.page_table.shape[1]
         results += [_like(cache.index_keys), *_indexer_results(config, count, table_pages)]
     else:
-        operands.append(selection)
+        operands.append(topk_indices)
 
     outputs = native.cuda_call("glm_attention", results, input_output_aliases=aliases)(
         *operands,
@@ -110,11 +110,14 @@ def attention_block(
         turns=turns_per_position(config.qk_rope_head_dim, config.rope_theta),
     )
     cache = cache._replace(latents=outputs[0])
-    if selection is None:
-        cache, selection = cache._replace(index_keys=outputs[indexer_at]), outputs[indexer_at + 1]
+    if topk_indices is None:
+        cache, topk_indices = (
+            cache._replace(index_keys=outputs[indexer_at]),
+            outputs[indexer_at + 1],
+        )
     if projects:
-        return outputs[indexer_at - 1], cache, selection
-    return outputs[1] @ weights.output.T, cache, selection
+        return outputs[indexer_at - 1], cache, topk_indices
+    return outputs[1] @ weights.output.T, cache, topk_indices
 
 
 def _like(array: jax.Array) -> jax.ShapeDtypeStruct:
@@ -148,7 +151,7 @@ def _projection_results(
 def _indexer_results(
     config: ModelConfig, tokens: int, table_pages: int
 ) -> list[jax.ShapeDtypeStruct]:
-    """The selection, the indexer's queries, their heads' weights, and one tile of scores."""
+    """The top-k indices, the indexer's queries, their heads' weights, and one tile of scores."""
     positions = table_pages * PAGE_SIZE
     scored = min(tokens, _SCORED_TOKENS, max(_SCORE_BYTES // (4 * positions), 1))
     return [

@@ -26,7 +26,7 @@ _Softmax = tuple[jax.Array, jax.Array, jax.Array]
 def sparse_attention(
     queries: jax.Array,
     pages: jax.Array,
-    selection: jax.Array,
+    topk_indices: jax.Array,
     *,
     latent_size: int,
     scale: float,
@@ -34,15 +34,15 @@ def sparse_attention(
 ) -> jax.Array:
     """The softmax-weighted latents [T, heads, latent_size] for `queries` [T, heads, width].
 
-    `selection` [T, k] holds cache rows, then -1. A token that selects nothing gets zeros.
+    `topk_indices` [T, k] holds cache rows, then -1. A token that selects nothing gets zeros.
     """
     if backend is Backend.REFERENCE:
-        return _reference(queries, pages, selection, latent_size, scale)
+        return _reference(queries, pages, topk_indices, latent_size, scale)
     count, heads, _ = queries.shape
     merged = jax.ShapeDtypeStruct((count, heads, _KERNEL_LATENT), queries.dtype)
-    results = [merged, *partial_results(count, heads, selection.shape[1])]
+    results = [merged, *partial_results(count, heads, topk_indices.shape[1])]
     call = native.cuda_call("glm_sparse_attention", results)
-    return call(queries, pages, selection, scale=np.float32(scale))[0]
+    return call(queries, pages, topk_indices, scale=np.float32(scale))[0]
 
 
 def partial_results(tokens: int, heads: int, topk: int) -> list[jax.ShapeDtypeStruct]:
@@ -61,20 +61,20 @@ def partial_results(tokens: int, heads: int, topk: int) -> list[jax.ShapeDtypeSt
 
 
 def _reference(
-    queries: jax.Array, pages: jax.Array, selection: jax.Array, latent_size: int, scale: float
+    queries: jax.Array, pages: jax.Array, topk_indices: jax.Array, latent_size: int, scale: float
 ) -> jax.Array:
-    key_tile = min(_KEY_TILE, selection.shape[1])
-    selection = jnp.pad(
-        selection, [(0, 0), (0, -selection.shape[1] % key_tile)], constant_values=-1
+    key_tile = min(_KEY_TILE, topk_indices.shape[1])
+    topk_indices = jnp.pad(
+        topk_indices, [(0, 0), (0, -topk_indices.shape[1] % key_tile)], constant_values=-1
     )
     highest = lax.Precision.HIGHEST
 
-    def attend(queries: jax.Array, selection: jax.Array) -> jax.Array:
+    def attend(queries: jax.Array, topk_indices: jax.Array) -> jax.Array:
         scaled = queries.astype(jnp.float32) * scale
 
         def accumulate(step: jax.Array, state: _Softmax) -> _Softmax:
             peak, total, output = state
-            rows = lax.dynamic_slice_in_dim(selection, step * key_tile, key_tile, 1)
+            rows = lax.dynamic_slice_in_dim(topk_indices, step * key_tile, key_tile, 1)
             stored = pages.at[rows // PAGE_SIZE, rows % PAGE_SIZE].get(mode="clip")
             # An unselected row may hold NaN, which a zero weight would not remove.
             keys = jnp.where(rows[..., None] >= 0, decode_rows(stored, latent_size), 0)
@@ -88,8 +88,8 @@ def _reference(
 
         zeros = jnp.zeros_like(scaled[..., :1])
         start = (zeros + jnp.finfo(jnp.float32).min, zeros, jnp.zeros_like(scaled))
-        steps = -(-(selection >= 0).sum(1).max() // key_tile)
+        steps = -(-(topk_indices >= 0).sum(1).max() // key_tile)
         _, total, output = lax.fori_loop(0, steps, accumulate, start)
         return (output[..., :latent_size] / jnp.where(total == 0, 1, total)).astype(queries.dtype)
 
-    return map_token_tiles(attend, _TOKEN_TILE, queries, selection)
+    return map_token_tiles(attend, _TOKEN_TILE, queries, topk_indices)

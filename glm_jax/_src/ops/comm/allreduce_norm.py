@@ -10,7 +10,7 @@ from glm_jax._src.ops.moe.output import MoEOutput, OperandError, Partial, Unfina
 
 TARGET = "glm_fused_allreduce_rms_norm"
 # The scope that either path has in a profile: after a plain tensor, and after an MoE block.
-SCOPE = "reduce_norm"
+SCOPE = "allreduce_norm"
 MOE_SCOPE = "moe_tail"
 
 

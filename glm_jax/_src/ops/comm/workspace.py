@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from glm_jax._src.core.errors import ConfigError, EngineError, KernelUnavailableError, RankError
 from glm_jax._src.ops import native
 
-# Kept equal to custom_calls/exchange/endpoint.h, which refuses anything beyond them.
+# Kept equal to custom_calls/comm/endpoint.h, which refuses anything beyond them.
 _MAX_TOKENS = 128
 _MAX_HIDDEN = 24576
 _RANK_COUNTS = (1, 2, 4, 8)

@@ -16,7 +16,7 @@ def step_bytes(
     config = layout.model
     attended = requests * min(context + VERIFIED_TOKENS, config.index_topk)
     total: dict[str, float] = collections.defaultdict(float)
-    for span, model in layout.outlines.items():
+    for span, model in layout.abstract_models.items():
         for layer, page in zip(model.layers, layout.cache_shapes(span, 1), strict=False):
             total["attention weights"] += nbytes(layer.attention)
             total["latents"] += attended * nbytes(page.latents) / PAGE_SIZE

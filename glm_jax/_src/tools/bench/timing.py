@@ -27,7 +27,7 @@ def time_steps(launched: Iterable[Launched], read: Callable[[Launched], object])
     return np.diff(ends)
 
 
-def seconds_a_step(
+def seconds_per_step(
     launch: Callable[[], Launched], read: Callable[[Launched], object], steps: int
 ) -> float:
     return float(time_steps((launch() for _ in range(steps + 2)), read).mean())
@@ -40,7 +40,7 @@ def time_in_turns(
     rounds: int,
     turns: int,
 ) -> dict[str, list[float]]:
-    """Each contestant's mean seconds a step in each round, after one round of warm-up.
+    """Each contestant's mean seconds per step in each round, after one round of warm-up.
 
     In a turn each runs one step, in a shuffled order and without a pause. At its power limit a
     GPU's clock swings by several percent, but over many steps, so all feel the same.
@@ -55,13 +55,13 @@ def time_in_turns(
 
 
 def read_bandwidth(size_bytes: int = 2**30, repeats: int = 40) -> float:
-    """Bytes a second at which this process's first device sums random data."""
+    """Bytes per second at which this process's first device sums random data."""
     data = jax.jit(jax.random.bits, static_argnums=1)(jax.random.key(0), (size_bytes // 4096, 1024))
     total = jax.jit(lambda x: x.sum(1, jnp.uint32))
 
-    def seconds_a_read() -> float:
+    def seconds_per_read() -> float:
         started = time.perf_counter()
         jax.block_until_ready([total(data) for _ in range(repeats)])
         return (time.perf_counter() - started) / repeats
 
-    return size_bytes / min(seconds_a_read() for _ in range(4))
+    return size_bytes / min(seconds_per_read() for _ in range(4))

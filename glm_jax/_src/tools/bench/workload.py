@@ -16,13 +16,13 @@ from glm_jax._src.runner.placement import own_copy
 from glm_jax._src.runner.runner import Runner
 from glm_jax._src.step.batch import Bucket, lay_out, pack
 from glm_jax._src.step.step import Output, Probe
-from glm_jax._src.tools.bench.timing import seconds_a_step
+from glm_jax._src.tools.bench.timing import seconds_per_step
 
 # One sampled token and three drafts, as GLM-5.x is served.
 VERIFIED_TOKENS = 4
 # Room in each request's pages for the tokens that timed iterations add.
 GROWTH = 512
-_PAGES_A_FILL = 4096
+_PAGES_PER_FILL = 4096
 
 _filled: "weakref.WeakSet[Runner]" = weakref.WeakSet()
 
@@ -65,20 +65,20 @@ class Workload:
         """Waits for a step, and raises if it went wrong."""
         if output is None:
             return
-        finite = np.asarray(own_copy(output.verdicts))[: self.requests, 1]
+        finite = np.asarray(own_copy(output.sampled))[: self.requests, 1]
         self.runner.check()
         if not finite.all():
             raise EngineError("a timed step gave logits that are not finite")
 
     def time_forward(self, steps: int) -> float:
         self.admit()
-        return seconds_a_step(self.forward, self.read, steps)
+        return seconds_per_step(self.forward, self.read, steps)
 
     def time_iteration(self, steps: int) -> float:
         """Seconds for a whole decode step: verifying, sampling with top-p 0.95 and drafting."""
         width = 1 + self.runner.sizes.num_speculative_tokens
         self.start_decoding()
-        return seconds_a_step(self.iterate, self.read, min(steps, GROWTH // width - 8))
+        return seconds_per_step(self.iterate, self.read, min(steps, GROWTH // width - 8))
 
     def start_decoding(self) -> None:
         self.admit()
@@ -139,7 +139,7 @@ def fill_caches(runner: Runner) -> None:
     _filled.add(runner)
     for stage in runner.local_stages:
         sharding = stage.caches[0].latents.sharding
-        pages = min(runner.sizes.num_pages, _PAGES_A_FILL)
+        pages = min(runner.sizes.num_pages, _PAGES_PER_FILL)
 
         # A run of pages at a time: a whole layer's random numbers may not fit beside the cache.
         @functools.partial(jax.jit, static_argnums=1, donate_argnums=0, out_shardings=sharding)

@@ -121,17 +121,17 @@ def _attention(source: DummySource, kv_dtype: str, count: int) -> dict[str, Devi
     def run(block: Attention, x: jax.Array, tokens: paged_cache.TokenBatch) -> Any:
         shapes = paged_cache.layer_cache_shapes(config, pages, kv_dtype, has_indexer=True)
         cache = paged_cache.random_layer_cache(config, shapes, jax.random.key(0, impl="rbg"))
-        output, written, selection = block(x, cache, tokens, None, backend=Backend.CUDA)
+        output, written, topk_indices = block(x, cache, tokens, None, backend=Backend.CUDA)
         _, due, due_selection = block(x, cache, tokens, None, backend=Backend.REFERENCE)
         # With the kernel's selection, so that near ties in the indexer do not blur this.
-        due_output, _, _ = block(x, cache, tokens, selection, backend=Backend.REFERENCE)
+        due_output, _, _ = block(x, cache, tokens, topk_indices, backend=Backend.REFERENCE)
 
         def new_rows(stored: Any, width: int) -> jax.Array:
             return paged_cache.decode_rows(stored.reshape(-1, stored.shape[-1])[rows], width)
 
         widths = (config.kv_lora_rank, config.index_head_dim)
         caches = [[new_rows(*pair) for pair in zip(each, widths)] for each in (written, due)]
-        return (output, due_output), *zip(*caches), (selection, due_selection)
+        return (output, due_output), *zip(*caches), (topk_indices, due_selection)
 
     block = Attention(config, source, has_indexer=True)
     outputs, latents, keys, selections = jax.device_get(run(block, _inputs(source, count), tokens))

@@ -35,7 +35,7 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     "xla": {"moe_finalize": "unfused", "disable_custom_all_reduce": True},
 }
 _TRACED_STEPS = 5
-_TURNS_A_ROUND = 16
+_TURNS_PER_ROUND = 16
 
 
 def run(
@@ -124,7 +124,7 @@ def _setting(runner: Runner) -> str:
     return (
         f"{runner.layout.folder.name}: {model.num_hidden_layers} layers, hidden size "
         f"{model.hidden_size}, {config.dtype}, {runner.layout.kv_dtype} cache, "
-        f"{VERIFIED_TOKENS} tokens a request. Rank 0 of {config.tensor_parallel_size} on "
+        f"{VERIFIED_TOKENS} tokens per request. Rank 0 of {config.tensor_parallel_size} on "
         f"{jax.local_devices()[0].device_kind}. {distributed.versions()}."
     )
 
@@ -169,7 +169,7 @@ def _compare(runner: Runner, point: Point, output: Path, rounds: int) -> Compari
 
 
 def _time_variants(runner: Runner, point: Point, rounds: int) -> dict[str, list[float]]:
-    """Milliseconds a step in each round. All variants get the same tokens."""
+    """Milliseconds per step in each round. All variants get the same tokens."""
     contestants = _VARIANTS | {"again": _VARIANTS["unfused"]}
     workloads = {name: Workload(runner, *point) for name in contestants}
     workloads["fused"].admit()
@@ -178,7 +178,7 @@ def _time_variants(runner: Runner, point: Point, rounds: int) -> dict[str, list[
         runner.reconfigure(**contestants[name])
         return workloads[name].forward()
 
-    turns = _TURNS_A_ROUND if _is_at_speed(runner) else 1
+    turns = _TURNS_PER_ROUND if _is_at_speed(runner) else 1
     seconds = time_in_turns(list(contestants), launch, workloads["fused"].read, rounds, turns)
     return {name: [1e3 * each for each in times] for name, times in seconds.items()}
 
@@ -192,4 +192,4 @@ def _trace(runner: Runner, point: Point, name: str, folder: Path) -> list[np.nda
     with recording(folder, perfetto=True):
         outputs = [jax.block_until_ready(workload.forward()) for _ in range(_TRACED_STEPS)]
     runner.check()
-    return [np.asarray(own_copy(output.verdicts))[:, 2:] for output in outputs if output]
+    return [np.asarray(own_copy(output.sampled))[:, 2:] for output in outputs if output]

@@ -5,15 +5,15 @@
 #include <cstring>
 #include <limits>
 
+#include "comm/cpu_endpoint.h"
+#include "comm/ffi_operands.h"
 #include "common/registry.h"
-#include "exchange/cpu_endpoint.h"
-#include "exchange/ffi_operands.h"
 
 namespace glm::exchange {
 namespace {
 
 // The kind of a round is its size, with this bit set for the fused call.
-constexpr uint32_t kReduceNormKind = 1u << 31;
+constexpr uint32_t kAllReduceNormKind = 1u << 31;
 
 struct Bf16 {
   uint16_t bits;
@@ -44,7 +44,7 @@ float Weight(const void* weights, bool is_float32, size_t index) {
 }
 
 template <typename T>
-void Finalize(const ReduceNormOperands& in, T* partial) {
+void Finalize(const AllReduceNormOperands& in, T* partial) {
   const size_t hidden = in.hidden;
   std::vector<float> sum(hidden);
   for (int token = 0; token < in.tokens; ++token) {
@@ -67,13 +67,13 @@ void Finalize(const ReduceNormOperands& in, T* partial) {
 }
 
 template <typename T>
-void ReduceNorm(CpuEndpoint& endpoint, const ReduceNormOperands& in) {
+void AllReduceNorm(CpuEndpoint& endpoint, const AllReduceNormOperands& in) {
   const size_t hidden = in.hidden;
   T* normed = static_cast<T*>(in.normed);
   T* new_residual = static_cast<T*>(in.new_residual);
   // After a failure the outbox is left alone: a late peer may yet read it.
   if (!endpoint.Failure()) Finalize(in, static_cast<T*>(endpoint.Outbox()));
-  if (!endpoint.Exchange(kReduceNormKind | in.tokens * sizeof(T))) {
+  if (!endpoint.Exchange(kAllReduceNormKind | in.tokens * sizeof(T))) {
     const T poison(std::numeric_limits<float>::quiet_NaN());
     std::fill_n(normed, in.tokens * hidden, poison);
     std::fill_n(new_residual, in.tokens * hidden, poison);
@@ -145,18 +145,18 @@ int MeshPosition(ffi::RemainingArgs args) {
   return position.has_value() ? *position.value().typed_data() : -1;
 }
 
-ffi::Future ReduceNormCall(ffi::RemainingArgs args, ffi::Result<ffi::AnyBuffer> normed,
-                           ffi::Result<ffi::AnyBuffer> new_residual,
-                           ReduceNormAttributes attributes) {
+ffi::Future AllReduceNormCall(ffi::RemainingArgs args, ffi::Result<ffi::AnyBuffer> normed,
+                              ffi::Result<ffi::AnyBuffer> new_residual,
+                              AllReduceNormAttributes attributes) {
   const int device = MeshPosition(args);
   auto endpoint = EndpointTable::Get().Find<CpuEndpoint>(attributes.workspace, device);
   if (!endpoint) return Ready(UnknownWorkspace(attributes.workspace, device));
-  ReduceNormOperands operands;
+  AllReduceNormOperands operands;
   ffi::Error error =
-      DecodeReduceNorm(args, *normed, *new_residual, attributes, endpoint->options(), operands);
+      DecodeAllReduceNorm(args, *normed, *new_residual, attributes, endpoint->options(), operands);
   if (error.failure()) return Ready(std::move(error));
   return Run(endpoint, [endpoint, operands] {
-    (operands.is_float32 ? ReduceNorm<float> : ReduceNorm<Bf16>)(*endpoint, operands);
+    (operands.is_float32 ? AllReduceNorm<float> : AllReduceNorm<Bf16>)(*endpoint, operands);
   });
 }
 
@@ -173,13 +173,13 @@ ffi::Future AllGatherCall(ffi::AnyBuffer input, ffi::RemainingArgs rest,
   return Run(endpoint, [=] { AllGather(*endpoint, from, to, bytes); });
 }
 
-XLA_FFI_DEFINE_HANDLER(kReduceNorm, ReduceNormCall,
+XLA_FFI_DEFINE_HANDLER(kAllReduceNorm, AllReduceNormCall,
                        ffi::Ffi::Bind()
                            .RemainingArgs()
                            .Ret<ffi::AnyBuffer>()
                            .Ret<ffi::AnyBuffer>()
-                           .Attrs<ReduceNormAttributes>());
-GLM_REGISTER_CPU_HANDLER(kReduceNormTarget, kReduceNorm);
+                           .Attrs<AllReduceNormAttributes>());
+GLM_REGISTER_CPU_HANDLER(kAllReduceNormTarget, kAllReduceNorm);
 
 XLA_FFI_DEFINE_HANDLER(
     kAllGather, AllGatherCall,

@@ -1,23 +1,25 @@
 // The CUDA handlers of the fused call and the all-gather.
+#include "comm/cuda_endpoint.h"
+#include "comm/ffi_operands.h"
+#include "comm/kernels.h"
 #include "common/cuda_ffi.h"
-#include "exchange/cuda_endpoint.h"
-#include "exchange/ffi_operands.h"
-#include "exchange/kernels.h"
 
 namespace glm::exchange {
 namespace {
 
-ffi::Error ReduceNorm(cudaStream_t stream, int32_t device, ffi::RemainingArgs args,
-                      ffi::Result<ffi::AnyBuffer> normed, ffi::Result<ffi::AnyBuffer> new_residual,
-                      ReduceNormAttributes attributes) {
+ffi::Error AllReduceNorm(cudaStream_t stream, int32_t device, ffi::RemainingArgs args,
+                         ffi::Result<ffi::AnyBuffer> normed,
+                         ffi::Result<ffi::AnyBuffer> new_residual,
+                         AllReduceNormAttributes attributes) {
   const auto endpoint = EndpointTable::Get().Find<CudaEndpoint>(attributes.workspace, device);
   if (!endpoint) return UnknownWorkspace(attributes.workspace, device);
-  ReduceNormOperands operands;
+  AllReduceNormOperands operands;
   ffi::Error error =
-      DecodeReduceNorm(args, *normed, *new_residual, attributes, endpoint->options(), operands);
+      DecodeAllReduceNorm(args, *normed, *new_residual, attributes, endpoint->options(), operands);
   if (error.failure()) return error;
-  const LaunchShape shape = ReduceNormShape(operands, endpoint->sm_count());
-  return ToError(LaunchReduceNorm(operands, endpoint->peers(), shape, stream), kReduceNormTarget);
+  const LaunchShape shape = AllReduceNormShape(operands, endpoint->sm_count());
+  return ToError(LaunchAllReduceNorm(operands, endpoint->peers(), shape, stream),
+                 kAllReduceNormTarget);
 }
 
 ffi::Error AllGather(cudaStream_t stream, int32_t device, ffi::AnyBuffer input, ffi::RemainingArgs,
@@ -31,14 +33,14 @@ ffi::Error AllGather(cudaStream_t stream, int32_t device, ffi::AnyBuffer input, 
                  kAllGatherTarget);
 }
 
-GLM_CUDA_HANDLER(kReduceNormTarget, ReduceNorm,
+GLM_CUDA_HANDLER(kAllReduceNormTarget, AllReduceNorm,
                  ffi::Ffi::Bind()
                      .Ctx<Stream>()
                      .Ctx<ffi::DeviceOrdinal>()
                      .RemainingArgs()
                      .Ret<ffi::AnyBuffer>()
                      .Ret<ffi::AnyBuffer>()
-                     .Attrs<ReduceNormAttributes>());
+                     .Attrs<AllReduceNormAttributes>());
 
 GLM_CUDA_HANDLER(kAllGatherTarget, AllGather,
                  ffi::Ffi::Bind()

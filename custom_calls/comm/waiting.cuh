@@ -3,7 +3,7 @@
 
 #include <cuda_runtime.h>
 
-#include "exchange/peers.h"
+#include "comm/peers.h"
 
 namespace glm::exchange {
 

@@ -7,7 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "exchange/endpoint.h"
+#include "comm/endpoint.h"
 
 namespace glm::exchange {
 

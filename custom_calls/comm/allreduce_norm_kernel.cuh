@@ -4,9 +4,9 @@
 // its row.
 #pragma once
 
-#include "exchange/finalize.cuh"
-#include "exchange/row_sum.cuh"
-#include "exchange/waiting.cuh"
+#include "comm/finalize.cuh"
+#include "comm/row_sum.cuh"
+#include "comm/waiting.cuh"
 
 namespace glm::exchange {
 
@@ -78,7 +78,7 @@ struct SentToken {
 };
 
 template <typename T, int kRanks>
-__device__ __forceinline__ SentToken SendToken(const ReduceNormOperands& in, const Peers& peers,
+__device__ __forceinline__ SentToken SendToken(const AllReduceNormOperands& in, const Peers& peers,
                                                Place place, bool in_row) {
   uint32_t generation = 0, failure = 0;
   if constexpr (kRanks > 1) {
@@ -95,7 +95,7 @@ __device__ __forceinline__ SentToken SendToken(const ReduceNormOperands& in, con
 }
 
 template <typename T, int kRanks, bool kInCluster>
-__device__ __forceinline__ void FinishToken(const ReduceNormOperands& in, const Peers& peers,
+__device__ __forceinline__ void FinishToken(const AllReduceNormOperands& in, const Peers& peers,
                                             Place place, bool in_row, const SentToken& sent,
                                             RowSum<kInCluster>& squares) {
   constexpr int kCount = Values<T>::kCount;
@@ -148,8 +148,8 @@ struct NoDelay {
 
 template <typename T, int kRanks, bool kInCluster, typename Delay = NoDelay>
 __global__ void __launch_bounds__(kMaxBlockThreads, 1)
-    ReduceNormKernel(const __grid_constant__ ReduceNormOperands in,
-                     const __grid_constant__ Peers peers, const Delay delay) {
+    AllReduceNormKernel(const __grid_constant__ AllReduceNormOperands in,
+                        const __grid_constant__ Peers peers, const Delay delay) {
   const uint32_t row_bytes = in.hidden * sizeof(T);
   const uint32_t column = (blockIdx.x * blockDim.x + threadIdx.x) * sizeof(uint4);
   // Threads past the end of the row repeat its first vector, and store nothing.

@@ -3,18 +3,18 @@
 
 #include <string>
 
-#include "exchange/endpoint.h"
-#include "exchange/operands.h"
+#include "comm/endpoint.h"
+#include "comm/operands.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace glm::exchange {
 
 namespace ffi = xla::ffi;
 
-inline constexpr const char* kReduceNormTarget = "glm_fused_allreduce_rms_norm";
+inline constexpr const char* kAllReduceNormTarget = "glm_fused_allreduce_rms_norm";
 inline constexpr const char* kAllGatherTarget = "glm_all_gather";
 
-struct ReduceNormAttributes {
+struct AllReduceNormAttributes {
   int64_t workspace;
   bool unfinalized;
   bool has_shared;
@@ -30,12 +30,12 @@ inline ffi::Error UnknownWorkspace(int64_t workspace, int device) {
 
 // The operands are: residual, norm weight, routed, [route weights, route rows], [shared]. Any after
 // those only order the call.
-inline ffi::Error DecodeReduceNorm(ffi::RemainingArgs args, ffi::AnyBuffer normed,
-                                   ffi::AnyBuffer new_residual,
-                                   const ReduceNormAttributes& attributes,
-                                   const EndpointOptions& endpoint, ReduceNormOperands& out) {
+inline ffi::Error DecodeAllReduceNorm(ffi::RemainingArgs args, ffi::AnyBuffer normed,
+                                      ffi::AnyBuffer new_residual,
+                                      const AllReduceNormAttributes& attributes,
+                                      const EndpointOptions& endpoint, AllReduceNormOperands& out) {
   const auto invalid = [](const char* what) {
-    return ffi::Error::InvalidArgument(std::string(kReduceNormTarget) + ": " + what);
+    return ffi::Error::InvalidArgument(std::string(kAllReduceNormTarget) + ": " + what);
   };
   if (args.size() < size_t(3 + 2 * attributes.unfinalized + attributes.has_shared)) {
     return invalid("too few operands");
@@ -104,7 +104,7 @@ inline ffi::Error CheckAllGather(ffi::AnyBuffer input, ffi::AnyBuffer gathered, 
 
 }  // namespace glm::exchange
 
-XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(glm::exchange::ReduceNormAttributes,
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(glm::exchange::AllReduceNormAttributes,
                                       xla::ffi::StructMember<int64_t>("workspace"),
                                       xla::ffi::StructMember<bool>("unfinalized"),
                                       xla::ffi::StructMember<bool>("has_shared"),

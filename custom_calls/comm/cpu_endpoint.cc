@@ -1,4 +1,4 @@
-#include "exchange/cpu_endpoint.h"
+#include "comm/cpu_endpoint.h"
 
 #include <fcntl.h>
 #include <linux/futex.h>

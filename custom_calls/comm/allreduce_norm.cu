@@ -1,25 +1,25 @@
 #include <algorithm>
 
+#include "comm/allreduce_norm_kernel.cuh"
+#include "comm/kernels.h"
 #include "common/device.cuh"
-#include "exchange/kernels.h"
-#include "exchange/reduce_norm_kernel.cuh"
 
 namespace glm::exchange {
 namespace {
 
-using Kernel = void (*)(ReduceNormOperands, Peers, NoDelay);
+using Kernel = void (*)(AllReduceNormOperands, Peers, NoDelay);
 
 template <typename T, bool kInCluster>
 Kernel KernelForRanks(int ranks) {
   switch (ranks) {
     case 1:
-      return ReduceNormKernel<T, 1, kInCluster>;
+      return AllReduceNormKernel<T, 1, kInCluster>;
     case 2:
-      return ReduceNormKernel<T, 2, kInCluster>;
+      return AllReduceNormKernel<T, 2, kInCluster>;
     case 4:
-      return ReduceNormKernel<T, 4, kInCluster>;
+      return AllReduceNormKernel<T, 4, kInCluster>;
     case 8:
-      return ReduceNormKernel<T, 8, kInCluster>;
+      return AllReduceNormKernel<T, 8, kInCluster>;
     default:
       return nullptr;
   }
@@ -37,7 +37,7 @@ Kernel KernelFor(bool is_float32, int ranks, bool in_cluster) {
 
 }  // namespace
 
-LaunchShape ReduceNormShape(const ReduceNormOperands& operands, int sm_budget) {
+LaunchShape AllReduceNormShape(const AllReduceNormOperands& operands, int sm_budget) {
   // One SM's port to L2 limits a row, so spare SMs share it, down to this many warps each.
   constexpr int kLeastBlockWarps = 3;
   const int row_bytes = operands.hidden * (operands.is_float32 ? 4 : 2);
@@ -54,13 +54,13 @@ LaunchShape ReduceNormShape(const ReduceNormOperands& operands, int sm_budget) {
   return shape;
 }
 
-cudaError_t LaunchReduceNorm(const ReduceNormOperands& operands, const Peers& peers,
-                             const LaunchShape& shape, cudaStream_t stream) {
+cudaError_t LaunchAllReduceNorm(const AllReduceNormOperands& operands, const Peers& peers,
+                                const LaunchShape& shape, cudaStream_t stream) {
   const Kernel kernel = KernelFor(operands.is_float32, peers.ranks, shape.cluster > 1);
   return Launch(kernel, shape, stream, operands, peers, NoDelay{});
 }
 
-cudaError_t LoadReduceNormKernels(int ranks) {
+cudaError_t LoadAllReduceNormKernels(int ranks) {
   for (bool is_float32 : {false, true}) {
     for (bool in_cluster : {false, true}) {
       cudaFuncAttributes unused;

@@ -4,7 +4,7 @@
 
 #include <cuda_bf16.h>
 
-#include "exchange/operands.h"
+#include "comm/operands.h"
 
 namespace glm::exchange {
 
@@ -107,7 +107,8 @@ inline constexpr int kGroupedTopK = 8;
 
 // GLM's eight routes in two trips to memory: one for all indices and weights, one for all rows.
 template <typename T>
-__device__ __forceinline__ Values<T> SumGroupedRoutes(const ReduceNormOperands& in, Place place) {
+__device__ __forceinline__ Values<T> SumGroupedRoutes(const AllReduceNormOperands& in,
+                                                      Place place) {
   const int32_t* indices = in.route_rows + place.token * kGroupedTopK;
   const uint4 low = LoadNow(indices, 0), high = LoadNow(indices + 4, 0);
   const Weights<T, kGroupedTopK> stored(in.route_weights, place.token * kGroupedTopK,
@@ -130,7 +131,7 @@ __device__ __forceinline__ Values<T> SumGroupedRoutes(const ReduceNormOperands& 
 }
 
 template <typename T>
-__device__ __forceinline__ Values<T> SumRoutes(const ReduceNormOperands& in, Place place) {
+__device__ __forceinline__ Values<T> SumRoutes(const AllReduceNormOperands& in, Place place) {
   const char* column = static_cast<const char*>(in.routed) + place.column;
   Values<T> sum = {};
 #pragma unroll 1
@@ -149,7 +150,7 @@ __device__ __forceinline__ Values<T> SumRoutes(const ReduceNormOperands& in, Pla
 
 // Accumulated in float32 and rounded once to T.
 template <typename T>
-__device__ __forceinline__ uint4 Finalize(const ReduceNormOperands& in, Place place) {
+__device__ __forceinline__ uint4 Finalize(const AllReduceNormOperands& in, Place place) {
   const uint4 shared = LoadNow(in.shared, place.Offset(), in.shared != nullptr);
   Values<T> routed;
   if (in.top_k == kGroupedTopK) {

@@ -5,8 +5,8 @@
 #include <optional>
 #include <stdexcept>
 
+#include "comm/endpoint.h"
 #include "common/registry.h"
-#include "exchange/endpoint.h"
 
 namespace glm::exchange {
 namespace {

@@ -5,8 +5,8 @@
 // n.
 #include <algorithm>
 
-#include "exchange/kernels.h"
-#include "exchange/waiting.cuh"
+#include "comm/kernels.h"
+#include "comm/waiting.cuh"
 
 namespace glm::exchange {
 namespace {

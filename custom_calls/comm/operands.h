@@ -7,7 +7,7 @@ namespace glm::exchange {
 
 // Activations are float32 when `is_float32`, and otherwise BF16. Each kind of weight is float32 or
 // of the activations' type.
-struct ReduceNormOperands {
+struct AllReduceNormOperands {
   // Both [tokens, top_k]. With a top_k of 0, `routed` is already [tokens, hidden].
   const int32_t* route_rows = nullptr;
   const void* route_weights = nullptr;

@@ -4,8 +4,8 @@
 #include <random>
 #include <stdexcept>
 
-#include "exchange/cuda_endpoint.h"
-#include "exchange/kernels.h"
+#include "comm/cuda_endpoint.h"
+#include "comm/kernels.h"
 
 namespace glm::exchange {
 namespace {
@@ -58,7 +58,7 @@ CudaEndpoint::CudaEndpoint(const EndpointOptions& options) : Endpoint(options) {
 
 // Outside XLA's allocator, whose addresses are not stable enough to give to a peer.
 void CudaEndpoint::Allocate() {
-  Require(LoadReduceNormKernels(peers_.ranks), "loading the exchange kernels");
+  Require(LoadAllReduceNormKernels(peers_.ranks), "loading the exchange kernels");
   Require(LoadAllGatherKernels(), "loading the exchange kernels");
   sm_count_ = SmCount();
   const size_t bytes = std::max<size_t>((peers_.ranks - 1) * LaneBytes(), 1);

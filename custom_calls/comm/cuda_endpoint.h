@@ -4,8 +4,8 @@
 
 #include <cuda_runtime_api.h>
 
-#include "exchange/endpoint.h"
-#include "exchange/peers.h"
+#include "comm/endpoint.h"
+#include "comm/peers.h"
 
 namespace glm::exchange {
 

@@ -10,7 +10,7 @@
 #include <cstddef>
 #include <deque>
 
-#include "exchange/endpoint.h"
+#include "comm/endpoint.h"
 
 namespace glm::exchange {
 
