@@ -1,7 +1,5 @@
-"""The routes, and what guards them: the API key and the bounds on a request's body."""
+"""The routes."""
 
-import asyncio
-import hmac
 import time
 from typing import Any
 
@@ -9,12 +7,12 @@ import prometheus_client
 from fastapi import FastAPI, Request, Response
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from glm_jax._src.core.errors import GlmError
 from glm_jax._src.server.config import ServerConfig
 from glm_jax._src.server.errors import ApiError
+from glm_jax._src.server.guards import read_body
 from glm_jax._src.server.protocol import (
     Body,
     ChatBody,
@@ -24,9 +22,6 @@ from glm_jax._src.server.protocol import (
 )
 from glm_jax._src.server.service import Service
 
-STALLED_UPLOAD_SECONDS = 60.0
-
-_OPEN_PATHS = ("/health", "/metrics")
 _SCHEMA_PATH = "#/components/schemas/{model}"
 
 
@@ -34,24 +29,21 @@ def build_app(service: Service, config: ServerConfig) -> ASGIApp:
     app = FastAPI(title="glm-jax", docs_url=None, redoc_url=None)
     engine, started = service.engine, int(time.time())
 
-    async def read(request: Request) -> bytes:
-        return await _read_body(request, config.max_body_mib)
-
     @app.post("/v1/chat/completions", openapi_extra=_takes(ChatBody))
     async def chat_completions(request: Request) -> Response:
-        return await service.generate(service.prepare_chat, await read(request))
+        return await service.generate(service.prepare_chat, await read_body(request))
 
     @app.post("/v1/completions", openapi_extra=_takes(CompletionBody))
     async def completions(request: Request) -> Response:
-        return await service.generate(service.prepare_completion, await read(request))
+        return await service.generate(service.prepare_completion, await read_body(request))
 
     @app.post("/tokenize", openapi_extra=_takes(TokenizeBody))
     async def tokenize(request: Request) -> Response:
-        return await service.answer(service.tokenize, await read(request))
+        return await service.answer(service.tokenize, await read_body(request))
 
     @app.post("/detokenize", openapi_extra=_takes(DetokenizeBody))
     async def detokenize(request: Request) -> Response:
-        return await service.answer(service.detokenize, await read(request))
+        return await service.answer(service.detokenize, await read_body(request))
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> dict[str, Any]:
@@ -103,41 +95,9 @@ def build_app(service: Service, config: ServerConfig) -> ASGIApp:
     bodies: list[type[Body]] = [ChatBody, CompletionBody, TokenizeBody, DetokenizeBody]
     _, schemas = models_json_schema([(b, "validation") for b in bodies], ref_template=_SCHEMA_PATH)
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
-    return app if config.api_key is None else _require_key(app, config.api_key)
+    return app
 
 
 def _takes(body: type[Body]) -> dict[str, Any]:
     schema = {"$ref": _SCHEMA_PATH.format(model=body.__name__)}
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
-
-
-def _require_key(app: ASGIApp, key: str) -> ASGIApp:
-    """Wraps the whole app, so that a new route is guarded unless it is listed as open."""
-    refusal = ApiError(401, "invalid_api_key", "Send the API key as `Authorization: Bearer KEY`.")
-
-    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        has_key = scheme.lower() == b"bearer" and hmac.compare_digest(token, key.encode())
-        handler = app if has_key or scope["path"] in _OPEN_PATHS else refusal.response()
-        await handler(scope, receive, send)
-
-    return guarded
-
-
-async def _read_body(request: Request, max_mib: int) -> bytes:
-    def check(num_bytes: int) -> None:
-        if num_bytes > max_mib << 20:
-            message = f"The body is larger than the limit of {max_mib} MiB (--max-body-mib)."
-            raise ApiError(413, "body_too_large", message)
-
-    check(int(request.headers.get("content-length", 0)))
-    data, loop = bytearray(), asyncio.get_running_loop()
-    try:
-        async with asyncio.timeout(STALLED_UPLOAD_SECONDS) as deadline:
-            async for chunk in request.stream():
-                data += chunk
-                check(len(data))
-                deadline.reschedule(loop.time() + STALLED_UPLOAD_SECONDS)
-    except (TimeoutError, ClientDisconnect):
-        raise ApiError(408, "upload_stalled", "The body stopped arriving.") from None
-    return bytes(data)

@@ -19,6 +19,7 @@ from glm_jax._src.core.errors import ConfigError, EngineError
 from glm_jax._src.engine.engine import Engine
 from glm_jax._src.server.app import build_app
 from glm_jax._src.server.config import ServerConfig
+from glm_jax._src.server.guards import guard
 from glm_jax._src.server.heap import return_large_blocks
 from glm_jax._src.server.service import Service
 
@@ -66,7 +67,7 @@ class HttpServer(uvicorn.Server):
         self._deadline = math.inf
         super().__init__(
             uvicorn.Config(
-                build_app(self.service, config),
+                guard(build_app(self.service, config), config),
                 http="h11",  # Unlike httptools, it bounds the size of the headers.
                 ws="none",
                 lifespan="off",
