@@ -1,33 +1,50 @@
 """How one request samples and when it stops."""
 
 import dataclasses
-import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn
+
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf, SkipValidation, Strict
+from pydantic_core import PydanticKnownError
 
 from glm_jax._src.core.errors import RequestError
 
 MAX_LOGPROBS = 20
 
-# The outer bounds keep the sampler's float32 arithmetic finite.
-_REAL_RANGES = {
-    "temperature": (0, 1000),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
-    "repetition_penalty": (0.001, 1000),
-}
-_WHOLE_RANGES = {
-    "max_tokens": (1, math.inf),
-    "min_tokens": (0, math.inf),
-    "top_k": (-1, math.inf),
-    "seed": (-(2**63), 2**64 - 1),
-    "logprobs": (0, MAX_LOGPROBS),
-    "prompt_logprobs": (0, MAX_LOGPROBS),
-}
-_MAX_BIAS = 100
+
+def _python_number(value: Any) -> Any:
+    """Unwraps a numpy or JAX scalar, which pydantic's strict mode would refuse."""
+    if getattr(value, "shape", None) == ():
+        return value.item()
+    is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    return int(value) if is_whole else value
+
+
+def _as_tuple(value: Any) -> Any:
+    """Any iterable will do for a list: a set, a generator, an array."""
+    return tuple(value) if isinstance(value, Iterable) and getattr(value, "ndim", 1) else value
+
+
+def _as_strings(value: Any) -> Any:
+    return (value,) if isinstance(value, str) else _as_tuple(value)
+
+
+def _not_empty(text: str) -> str:
+    if not text:
+        raise PydanticKnownError("string_too_short", {"min_length": 1})
+    return text
+
+
+_Int = Annotated[int, Strict(), BeforeValidator(_python_number)]
+_Float = Annotated[float, Strict(), BeforeValidator(_python_number)]
+_Flag = SkipValidation[bool]
+_TokenId = Annotated[_Int, Field(ge=0)]
+_Penalty = Annotated[_Float, Field(ge=-2, le=2)]
+_NumLogprobs = Annotated[_Int, Field(ge=0, le=MAX_LOGPROBS)]
+_Stop = Annotated[InstanceOf[str], AfterValidator(_not_empty)]
+_Biases = Mapping[_TokenId, Annotated[_Float, Field(ge=-100, le=100)]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,83 +52,53 @@ class SamplingParams:
     """Names follow vLLM's. None takes the value in the model's `generation_config.json`."""
 
     # A ceiling: a sequence also ends at the engine's `max_model_len`.
-    max_tokens: int | None = None
-    min_tokens: int = 0
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float | None = None
-    logit_bias: Mapping[int, float] | None = None
-    stop: Sequence[str] = ()
-    stop_token_ids: Sequence[int] = ()
-    ignore_eos: bool = False
-    include_stop_str_in_output: bool = False
-    skip_special_tokens: bool = True
+    max_tokens: Annotated[_Int, Field(ge=1)] | None = None
+    min_tokens: Annotated[_Int, Field(ge=0)] = 0
+    # The outer bounds of the floats keep the sampler's float32 arithmetic finite.
+    temperature: Annotated[_Float, Field(ge=0, le=1000)] | None = None
+    top_p: Annotated[_Float, Field(gt=0, le=1)] | None = None
+    top_k: Annotated[_Int, Field(ge=-1)] | None = None
+    min_p: Annotated[_Float, Field(ge=0, le=1)] | None = None
+    seed: Annotated[_Int, Field(ge=-(2**63), lt=2**64)] | None = None
+    presence_penalty: _Penalty = 0.0
+    frequency_penalty: _Penalty = 0.0
+    repetition_penalty: Annotated[_Float, Field(ge=0.001, le=1000)] | None = None
+    logit_bias: Annotated[_Biases, AfterValidator(dict)] | None = None
+    stop: Annotated[Sequence[_Stop], BeforeValidator(_as_strings)] = ()
+    stop_token_ids: Annotated[Sequence[_TokenId], BeforeValidator(_as_tuple)] = ()
+    ignore_eos: _Flag = False
+    include_stop_str_in_output: _Flag = False
+    skip_special_tokens: _Flag = True
     # None reports nothing, 0 the token's own log-probability, n the n likeliest beside it.
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
+    logprobs: _NumLogprobs | None = None
+    prompt_logprobs: _NumLogprobs | None = None
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            if getattr(self, field.name) is None:
-                object.__setattr__(self, field.name, field.default)
-        self._check_numbers(_REAL_RANGES, numbers.Real, float, "a number")
-        self._check_numbers(_WHOLE_RANGES, numbers.Integral, int, "a whole number")
-        if self.top_p == 0:
-            _refuse("top_p", "above 0 and at most 1", self.top_p)
+            value = getattr(self, field.name)
+            unset = value is None or value is field.default
+            value = field.default if unset else _validate(field.name, value)
+            object.__setattr__(self, field.name, value)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            _refuse("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
-        object.__setattr__(self, "stop", _stop_strings(self.stop))
-        object.__setattr__(self, "stop_token_ids", _ids("stop_token_ids", self.stop_token_ids))
-        if self.logit_bias is not None:
-            object.__setattr__(self, "logit_bias", _logit_bias(self.logit_bias))
-
-    def _check_numbers(
-        self, ranges: Mapping[str, tuple[float, float]], kind: Any, plain: type, noun: str
-    ) -> None:
-        for name, (low, high) in ranges.items():
-            value = getattr(self, name)
-            if value is None:
-                continue
-            if not _is_within(value, kind, low, high):
-                span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-                _refuse(name, f"{noun} {span}", value)
-            object.__setattr__(self, name, plain(value))
+            reason = f"should be at most max_tokens ({self.max_tokens})"
+            _refuse("min_tokens", reason, self.min_tokens)
 
 
-def _is_within(value: Any, kind: Any, low: float, high: float) -> bool:
-    return isinstance(value, kind) and not isinstance(value, bool) and low <= value <= high
+# A pydantic dataclass would raise its own error type, also for a misspelt argument.
+_VALIDATORS: dict[str, pydantic.TypeAdapter[Any]] = {
+    field.name: pydantic.TypeAdapter(field.type) for field in dataclasses.fields(SamplingParams)
+}
 
 
-def _stop_strings(stop: Any) -> tuple[str, ...]:
-    strings = tuple(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else (stop,)
-    if not all(isinstance(string, str) and string for string in strings):
-        _refuse("stop", "a string or a list of strings, none of them empty", stop)
-    return strings
+def _validate(name: str, value: Any) -> Any:
+    try:
+        return _VALIDATORS[name].validate_python(value)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+    where = f"an entry of {name}" if problem["loc"] else name
+    reason = problem["msg"].removeprefix("Input ").removeprefix("String ")
+    _refuse(where, reason, problem["input"])
 
 
-def _ids(name: str, values: Any) -> tuple[int, ...]:
-    if not isinstance(values, Iterable):
-        _refuse(name, "a list of token ids", values)
-    ids = tuple(values)
-    for value in ids:
-        if not _is_within(value, numbers.Integral, 0, math.inf):
-            _refuse(f"a token id in {name}", "a whole number of at least 0", value)
-    return tuple(map(int, ids))
-
-
-def _logit_bias(biases: Any) -> dict[int, float]:
-    if not isinstance(biases, Mapping):
-        _refuse("logit_bias", "a mapping from token id to bias", biases)
-    for bias in biases.values():
-        if not _is_within(bias, numbers.Real, -_MAX_BIAS, _MAX_BIAS):
-            _refuse("a bias in logit_bias", f"a number from -{_MAX_BIAS} to {_MAX_BIAS}", bias)
-    return dict(zip(_ids("logit_bias", biases), map(float, biases.values())))
-
-
-def _refuse(name: str, expected: str, value: Any) -> NoReturn:
-    raise RequestError(f"{name} must be {expected}, not {value!r:.80}")
+def _refuse(name: str, reason: str, value: Any) -> NoReturn:
+    raise RequestError(f"{name} {reason}, not {value!r:.80}")
