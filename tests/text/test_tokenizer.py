@@ -57,6 +57,7 @@ def test_resent_history_is_not_tokenized_again_and_the_cache_is_bounded(
     for text in (first, f"{first}<|user|>{second}", f"{second}<|user|>{third}", first):
         assert tokenizer.encode(text) == library.encode(text).ids
     assert seen == [first, second, third, first]
+    assert tokenizer.encode("d" * 2000) == library.encode("d" * 2000).ids
 
 
 def test_long_text_that_fits_is_encoded_whole_not_in_slices(tokenizer, monkeypatch):

@@ -7,11 +7,11 @@ import json
 import re
 import threading
 from array import array
-from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import cachetools
 import tokenizers
 
 from glm_jax._src.core.errors import CheckpointError, ContextLengthError, RequestError
@@ -43,34 +43,6 @@ def byte_alphabet() -> list[str]:
 
 
 _BYTE_OF = {char: bytes([byte]) for byte, char in enumerate(byte_alphabet())}
-
-
-class _SegmentCache:
-    """Tokens of long texts seen lately. An agent resends its whole history on every turn."""
-
-    def __init__(self) -> None:
-        self._entries: OrderedDict[bytes, array[int]] = OrderedDict()
-        self._num_tokens = 0
-        self._lock = threading.Lock()
-
-    @staticmethod
-    def key(text: str) -> bytes:
-        return hashlib.sha256(text.encode()).digest()
-
-    def get(self, key: bytes) -> Sequence[int] | None:
-        with self._lock:
-            if key in self._entries:
-                self._entries.move_to_end(key)
-            return self._entries.get(key)
-
-    def put(self, key: bytes, token_ids: Sequence[int]) -> None:
-        entry = array("i", token_ids)
-        with self._lock:
-            if key not in self._entries:
-                self._entries[key] = entry
-                self._num_tokens += len(entry)
-            while self._num_tokens > _MAX_CACHED_TOKENS:
-                self._num_tokens -= len(self._entries.popitem(last=False)[1])
 
 
 class Tokenizer:
@@ -117,7 +89,11 @@ class Tokenizer:
         self._encode_batch = getattr(self._backend, "encode_batch_fast", self._backend.encode_batch)
         self._is_byte_level = (spec.get("decoder") or {}).get("type") == "ByteLevel"
         self._bytes = {i: text.encode() for text, i in self._control_ids.items()}
-        self._cache = _SegmentCache()
+        # Tokens of long texts, by hash. An agent resends its whole history on every turn.
+        self._cache: cachetools.LRUCache[bytes, array[int]] = cachetools.LRUCache(
+            _MAX_CACHED_TOKENS, getsizeof=len
+        )
+        self._cache_lock = threading.Lock()
         self.vocab_size: int = 1 + max([*self._backend.get_vocab().values(), *self._bytes])
 
     def control_id(self, spelling: str) -> int | None:
@@ -164,17 +140,19 @@ class Tokenizer:
 
     def _encode_plain(self, texts: list[str]) -> list[Sequence[int]]:
         known: dict[str, Sequence[int]] = {"": ()}
-        keys = {text: self._cache.key(text) for text in texts if len(text) >= _MIN_CACHED_CHARS}
-        for text, key in keys.items():
-            if (token_ids := self._cache.get(key)) is not None:
-                known[text] = token_ids
+        long_texts = (text for text in texts if len(text) >= _MIN_CACHED_CHARS)
+        keys = {text: hashlib.sha256(text.encode()).digest() for text in long_texts}
+        with self._cache_lock:
+            known |= {text: self._cache[key] for text, key in keys.items() if key in self._cache}
         new = [text for text in dict.fromkeys(texts) if text not in known]
         # Unlike `encode`, the batch call releases the GIL in every version of the library.
         encodings = self._encode_batch(new, add_special_tokens=False)
         for text, encoding in zip(new, encodings, strict=True):
             known[text] = encoding.ids
-            if text in keys:
-                self._cache.put(keys[text], known[text])
+            if text in keys and len(known[text]) <= self._cache.maxsize:
+                entry = array("i", known[text])
+                with self._cache_lock:
+                    self._cache[keys[text]] = entry
         return [known[text] for text in texts]
 
     def token_bytes(self, token_id: int) -> bytes:
