@@ -1,7 +1,6 @@
 """Checks a prompt and its settings against the model, and fills in the checkpoint's defaults."""
 
 import dataclasses
-import json
 import numbers
 import secrets
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ import numpy as np
 
 from glm_jax._src.core.engine_config import EngineConfig
 from glm_jax._src.core.errors import CheckpointError, ContextLengthError, RequestError
+from glm_jax._src.core.json_file import read_json_object
 from glm_jax._src.core.model_config import ModelConfig
 from glm_jax._src.core.plan import Sizes
 from glm_jax._src.core.sampling_params import SamplingParams
@@ -141,17 +141,13 @@ def _first_given(*values: Any) -> Any:
 
 def _read_generation_config(path: Path) -> SamplingParams:
     """The checkpoint's defaults, with its end-of-text ids as `stop_token_ids`."""
-    if not path.is_file():
-        return SamplingParams()
+    raw = read_json_object(path, optional=True)
     try:
-        raw = json.loads(path.read_text(encoding="utf-8-sig"))
-        if not isinstance(raw, dict):
-            raise ValueError("it does not hold a JSON object")
         values: dict[str, Any] = {name: raw.get(name) for name in _NEUTRAL}
         if raw.get("do_sample") is False:
             values["temperature"] = 0.0
         eos = raw.get("eos_token_id")
         eos = [eos] if isinstance(eos, int) else eos or ()
         return SamplingParams(max_tokens=raw.get("max_new_tokens"), stop_token_ids=eos, **values)
-    except (OSError, ValueError) as error:
+    except ValueError as error:
         raise CheckpointError(f"cannot use {path}: {error}") from None

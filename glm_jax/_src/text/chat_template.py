@@ -14,6 +14,7 @@ import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from glm_jax._src.core.errors import CheckpointError, RequestError
+from glm_jax._src.core.json_file import read_json_object
 from glm_jax._src.text.messages import normalize_messages, normalize_tools
 from glm_jax._src.text.tags import THINK
 from glm_jax._src.text.tokenizer import LITERAL_MARK, Tokenizer
@@ -36,7 +37,7 @@ class ChatTemplate:
 
     def __init__(self, folder: str | Path, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        settings = _read_tokenizer_config(Path(folder))
+        settings = read_json_object(Path(folder) / "tokenizer_config.json", optional=True)
         self.named_tokens = {
             key: value.get("content") if isinstance(value, dict) else value
             for key, value in settings.items()
@@ -95,14 +96,6 @@ class ChatTemplate:
         if isinstance(value, list | tuple):
             return [self._mark_literal(item, depth_left - 1) for item in value]
         return value
-
-
-def _read_tokenizer_config(folder: Path) -> dict[str, Any]:
-    path = folder / "tokenizer_config.json"
-    try:
-        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
-    except (ValueError, TypeError) as error:
-        raise CheckpointError(f"{path} is not a JSON object: {error}") from error
 
 
 def _read_source(folder: Path, settings: dict[str, Any]) -> str | None:

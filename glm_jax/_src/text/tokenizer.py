@@ -15,6 +15,7 @@ import cachetools
 import tokenizers
 
 from glm_jax._src.core.errors import CheckpointError, ContextLengthError, RequestError
+from glm_jax._src.core.json_file import read_json_object
 
 # Put inside a control token's spelling, it keeps that spelling from matching. Valid text never
 # holds a lone surrogate, so no input can forge it.
@@ -52,8 +53,9 @@ class Tokenizer:
         path = Path(folder) / "tokenizer.json"
         if not path.is_file():
             raise CheckpointError(f"{folder} has no tokenizer.json.")
+        spec = read_json_object(path)
         try:
-            self._build(json.loads(path.read_bytes()))
+            self._build(spec)
         except Exception as error:  # tokenizers 0.23 raises a bare Exception.
             raise CheckpointError(f"{path} is not a valid tokenizer: {error}") from error
 

@@ -18,6 +18,7 @@ import ml_dtypes
 import numpy as np
 
 from glm_jax._src.core.errors import CheckpointError
+from glm_jax._src.core.json_file import read_json_object
 
 INDEX_FILE = "model.safetensors.index.json"
 
@@ -137,11 +138,7 @@ def _read_index(folder: Path) -> dict[str, str]:
     path = folder / INDEX_FILE
     if not path.exists():
         return {}
-    try:
-        index = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise CheckpointError(f"cannot read {path} as JSON: {error}") from error
-    shard_of = index.get("weight_map") if isinstance(index, dict) else None
+    shard_of = read_json_object(path).get("weight_map")
     if not isinstance(shard_of, dict) or not all(isinstance(s, str) for s in shard_of.values()):
         raise CheckpointError(f"{path} has no weight_map from tensor names to file names")
     return shard_of
