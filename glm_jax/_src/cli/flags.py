@@ -31,6 +31,8 @@ ENGINE_HELP = {
         "dtype": "of arithmetic and caches; float32 is for checking against a reference",
         "kv_cache_dtype": "of latents and indexer keys; auto follows the checkpoint",
         "load_format": "dummy makes seeded random weights from the config alone",
+        "revision": "the branch, tag or commit of a Hugging Face id",
+        "download_dir": "the cache folder for Hugging Face downloads",
     },
     "sizes (chosen from the model and the device unless given)": {
         "max_model_len": "most tokens in one sequence, prompt included",

@@ -29,6 +29,9 @@ class EngineConfig:
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
     kv_cache_dtype: Literal["auto", "bfloat16", "fp8"] = "auto"
     load_format: Literal["auto", "dummy"] = "auto"
+    # For a Hugging Face id: a branch, tag or commit, and another cache folder than HF_HOME's.
+    revision: str | None = None
+    download_dir: str | None = None
 
     max_model_len: int | None = None
     max_num_seqs: int | None = None
