@@ -52,7 +52,7 @@ def _environment(ctx):
     elif mode == "ON":
         fail("GLM_JAX_CUDA is ON, and nvcc is not on the PATH")
 
-    architectures = ctx.os.environ.get("GLM_JAX_CUDA_ARCHITECTURES", "90;100;103").split(";")
+    architectures = ctx.os.environ.get("GLM_JAX_CUDA_ARCHITECTURES", "90a;100f").split(";")
     ctx.file("BUILD", _BUILD)
     ctx.file("cuda.bzl", "NVCC = {}\nARCHITECTURES = {}\n".format(
         repr(str(nvcc) if nvcc else None),
