@@ -1,0 +1,222 @@
+"""Every weight of the model: its checkpoint name, shape and split, and how a rank packs it.
+
+Nothing here reads data. A `WeightSource` supplies the tensors, and `store.py` keeps the results.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from glm_jax._src.core.model_config import ModelConfig
+from glm_jax._src.ops.linear import interleave_rows
+from glm_jax._src.ops.moe.packing import pack_experts, pack_shared_expert
+from glm_jax._src.ops.moe.stored import StoredExperts
+from glm_jax._src.weights.source import Split, WeightSource
+
+
+class Vector(NamedTuple):
+    """Whole on every rank, in float32. `name` is the tensor's."""
+
+    name: str
+    size: int
+
+    def read(self, source: WeightSource) -> jax.Array:
+        return source.vector(self.name, self.size)
+
+
+class Matrix(NamedTuple):
+    """[out, in], in the activation dtype. `name` is the module's, without `.weight`."""
+
+    name: str
+    shape: tuple[int, int]
+    split: Split = None
+
+    def read(self, source: WeightSource) -> jax.Array:
+        return source.matrix(self.name, self.shape, self.split)
+
+
+class ExpertMatrices(NamedTuple):
+    """`{block}.experts.E.{projection}` for each of `num_experts` experts, still quantized."""
+
+    block: str
+    projection: str
+    num_experts: int
+    shape: tuple[int, int]
+    split: Split
+
+    def read(self, source: WeightSource) -> StoredExperts:
+        scoped = source.scope(self.block)
+        return scoped.experts(self.projection, self.num_experts, self.shape, self.split)
+
+
+Weight = Vector | Matrix | ExpertMatrices
+Arrays = dict[str, jax.Array]
+
+
+def _as_read(config: ModelConfig, **tensors: jax.Array) -> Arrays:
+    return tensors
+
+
+class Group(NamedTuple):
+    """Tensors that are read together, and packed into the arrays that one module computes with."""
+
+    # The module that owns the arrays, such as "model.layers.3.self_attn".
+    module: str
+    weights: Mapping[str, Weight]
+    # Takes the config, and one rank's slice of each weight by keyword. It names its results.
+    pack: Callable[..., Arrays] = _as_read
+
+    @property
+    def has_experts(self) -> bool:
+        """If so, `pack` treats each expert on its own, and may be given any run of them."""
+        return any(isinstance(weight, ExpertMatrices) for weight in self.weights.values())
+
+    def read(self, source: WeightSource) -> dict[str, Any]:
+        return {key: weight.read(source) for key, weight in self.weights.items()}
+
+
+def layer_name(number: int) -> str:
+    """The MTP layer's number is `num_hidden_layers`."""
+    return f"model.layers.{number}"
+
+
+def model_groups(config: ModelConfig, *, has_mtp: bool) -> list[Group]:
+    """The whole model."""
+    groups = [embedding_group(config), *head_groups(config)]
+    for number in range(config.num_hidden_layers + has_mtp):
+        groups += layer_groups(config, number)
+    return groups
+
+
+def embedding_group(config: ModelConfig) -> Group:
+    name, shape = "model.embed_tokens", (config.vocab_size, config.hidden_size)
+    return Group(name, {"embedding": Matrix(name, shape, split=0)})
+
+
+def head_groups(config: ModelConfig) -> list[Group]:
+    shape = (config.vocab_size, config.hidden_size)
+    return [
+        Group("model", {"final_norm": Vector("model.norm.weight", config.hidden_size)}),
+        Group("lm_head", {"head": Matrix("lm_head", shape, split=0)}),
+    ]
+
+
+def layer_groups(config: ModelConfig, number: int) -> Iterator[Group]:
+    layer, hidden = layer_name(number), config.hidden_size
+    is_mtp = number == config.num_hidden_layers
+    yield Group(
+        layer,
+        {
+            "attention_norm": Vector(f"{layer}.input_layernorm.weight", hidden),
+            "mlp_norm": Vector(f"{layer}.post_attention_layernorm.weight", hidden),
+        },
+    )
+    has_indexer = is_mtp or config.layer_has_indexer[number]
+    yield from attention_groups(config, f"{layer}.self_attn", has_indexer)
+    is_moe = is_mtp or config.layer_is_moe[number]
+    yield from (moe_groups if is_moe else dense_mlp_groups)(config, f"{layer}.mlp")
+    if is_mtp:
+        yield Group(
+            layer,
+            {
+                "enorm": Vector(f"{layer}.enorm.weight", hidden),
+                "hnorm": Vector(f"{layer}.hnorm.weight", hidden),
+                "eh_proj": Matrix(f"{layer}.eh_proj", (hidden, 2 * hidden), split=0),
+                "shared_head_norm": Vector(f"{layer}.shared_head.norm.weight", hidden),
+            },
+        )
+
+
+def attention_groups(config: ModelConfig, block: str, has_indexer: bool) -> list[Group]:
+    """Heads are split over the ranks. The down projections and the indexer are whole on each."""
+    hidden, heads = config.hidden_size, config.num_attention_heads
+    query_rank, latent = config.q_lora_rank, config.kv_lora_rank
+    nope, rope, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
+    weights: dict[str, Weight] = {
+        "q_a": Matrix(f"{block}.q_a_proj", (query_rank, hidden)),
+        "q_a_norm": Vector(f"{block}.q_a_layernorm.weight", query_rank),
+        "q_b": Matrix(f"{block}.q_b_proj", (heads * (nope + rope), query_rank), split=0),
+        "kv_a": Matrix(f"{block}.kv_a_proj_with_mqa", (latent + rope, hidden)),
+        "kv_a_norm": Vector(f"{block}.kv_a_layernorm.weight", latent),
+        "kv_b": Matrix(f"{block}.kv_b_proj", (heads * (nope + value), latent), split=0),
+        "o": Matrix(f"{block}.o_proj", (hidden, heads * value), split=1),
+    }
+    if has_indexer:
+        index_heads, width = config.index_n_heads, config.index_head_dim
+        weights |= {
+            "index_q": Matrix(f"{block}.indexer.wq_b", (index_heads * width, query_rank)),
+            "index_k": Matrix(f"{block}.indexer.wk", (width, hidden)),
+            "index_weights": Matrix(f"{block}.indexer.weights_proj", (index_heads, hidden)),
+            "index_k_gain": Vector(f"{block}.indexer.k_norm.weight", width),
+            "index_k_bias": Vector(f"{block}.indexer.k_norm.bias", width),
+        }
+    return [Group(block, weights, _pack_attention)]
+
+
+def dense_mlp_groups(config: ModelConfig, block: str) -> list[Group]:
+    weights = _mlp_weights(block, config.hidden_size, config.intermediate_size)
+    return [Group(block, weights, _pack_dense_mlp)]
+
+
+def moe_groups(config: ModelConfig, block: str) -> list[Group]:
+    """Every rank has the whole router, and a slice of the width of every expert."""
+    hidden, width, count = config.hidden_size, config.moe_intermediate_size, config.n_routed_experts
+    router: dict[str, Weight] = {
+        "router_weight": Matrix(f"{block}.gate", (count, hidden)),
+        "router_bias": Vector(f"{block}.gate.e_score_correction_bias", count),
+    }
+    routed = {
+        "gate": ExpertMatrices(block, "gate_proj", count, (width, hidden), split=0),
+        "up": ExpertMatrices(block, "up_proj", count, (width, hidden), split=0),
+        "down": ExpertMatrices(block, "down_proj", count, (hidden, width), split=1),
+    }
+    shared = _mlp_weights(f"{block}.shared_experts", hidden, width * config.n_shared_experts)
+    return [
+        Group(block, router),
+        Group(block, routed, _pack_routed_experts),
+        Group(block, shared, _pack_shared_expert),
+    ]
+
+
+def _mlp_weights(block: str, hidden: int, width: int) -> dict[str, Weight]:
+    return {
+        "gate": Matrix(f"{block}.gate_proj", (width, hidden), split=0),
+        "up": Matrix(f"{block}.up_proj", (width, hidden), split=0),
+        "down": Matrix(f"{block}.down_proj", (hidden, width), split=1),
+    }
+
+
+def _pack_attention(config: ModelConfig, **tensors: jax.Array) -> Arrays:
+    """The fields of `AttentionWeights`."""
+
+    def join(*keys: str) -> jax.Array:
+        return jnp.concatenate([tensors[key] for key in keys if key in tensors])
+
+    kv_b, head_rows = tensors["kv_b"], config.qk_nope_head_dim + config.v_head_dim
+    return {
+        "down": join("q_a", "kv_a", "index_k", "index_weights"),
+        "query_up": (join("q_b", "index_q") * tensors["q_a_norm"]).astype(kv_b.dtype),
+        "kv_up": kv_b.reshape(-1, head_rows, config.kv_lora_rank),
+        "output": tensors["o"],
+        "norms": join("kv_a_norm", "index_k_gain", "index_k_bias"),
+    }
+
+
+def _pack_dense_mlp(config: ModelConfig, gate: jax.Array, up: jax.Array, down: jax.Array) -> Arrays:
+    return {"mlp_gate_up": interleave_rows(gate, up), "mlp_down": down}
+
+
+def _pack_routed_experts(
+    config: ModelConfig, gate: StoredExperts, up: StoredExperts, down: StoredExperts
+) -> Arrays:
+    packed = pack_experts(gate, up, down)
+    return {f"expert_{name}": array for name, array in packed._asdict().items()}
+
+
+def _pack_shared_expert(
+    config: ModelConfig, gate: jax.Array, up: jax.Array, down: jax.Array
+) -> Arrays:
+    packed = pack_shared_expert(gate, up, down)
+    return {"shared_gate_up": packed.gate_up, "shared_down": packed.down}
