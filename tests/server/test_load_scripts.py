@@ -8,7 +8,7 @@ import soak_server
 
 from glm_jax._src.cli import flags
 from glm_jax._src.cli.main import build_parser
-from glm_jax._src.server.choices import Choice
+from glm_jax._src.server.completions.encoder import _ChoicesEncoder
 from glm_jax._src.server.limiter import Ticket
 from tests.support.chat_files import REPOSITORY
 
@@ -26,8 +26,8 @@ def test_short_soak_loses_no_reply_and_no_page(start_server, monkeypatch):
 
 
 def test_soak_notices_lost_tokens_and_leaks(start_server, monkeypatch):
-    whole = Choice.format
-    monkeypatch.setattr(Choice, "format", lambda *args: whole(*args) | {"token_ids": []})
+    whole = _ChoicesEncoder._choice
+    monkeypatch.setattr(_ChoicesEncoder, "_choice", lambda *args: whole(*args) | {"token_ids": []})
     monkeypatch.setattr(Ticket, "release", lambda ticket: None)
     monkeypatch.setattr(soak_server, "SETTLE_SECONDS", 0.1)
     faults = " ".join(soak(start_server(max_num_seqs=16), monkeypatch, 0.3)["faults"])

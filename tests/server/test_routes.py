@@ -2,7 +2,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from glm_jax._src.server import responses
+from glm_jax._src.server import transport
 from tests.support.scripted_runner import logprob_of
 from tests.support.scripted_server import HELLO, events_of, wait_until
 
@@ -114,7 +114,7 @@ def test_default_max_tokens_is_a_ceiling_not_a_demand(server):
 
 
 def test_silent_stream_gets_comments(server, monkeypatch):
-    monkeypatch.setattr(responses, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(transport, "KEEP_ALIVE_SECONDS", 0.01)
     server.runner.unblocked.clear()
     with server.http.stream("POST", "/v1/completions", json={"prompt": "a", "stream": True}) as r:
         lines = r.iter_lines()

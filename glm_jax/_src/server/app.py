@@ -10,17 +10,13 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from glm_jax._src.core.errors import GlmError
+from glm_jax._src.server.body import Body
+from glm_jax._src.server.completions.body import ChatBody, CompletionBody
 from glm_jax._src.server.config import ServerConfig
 from glm_jax._src.server.errors import ApiError
 from glm_jax._src.server.guards import read_body
-from glm_jax._src.server.protocol import (
-    Body,
-    ChatBody,
-    CompletionBody,
-    DetokenizeBody,
-    TokenizeBody,
-)
 from glm_jax._src.server.service import Service
+from glm_jax._src.server.tokenization import DetokenizeBody, TokenizeBody, detokenize, tokenize
 
 _SCHEMA_PATH = "#/components/schemas/{model}"
 
@@ -31,19 +27,19 @@ def build_app(service: Service, config: ServerConfig) -> ASGIApp:
 
     @app.post("/v1/chat/completions", openapi_extra=_takes(ChatBody))
     async def chat_completions(request: Request) -> Response:
-        return await service.generate(service.prepare_chat, await read_body(request))
+        return await service.generate(ChatBody, await read_body(request))
 
     @app.post("/v1/completions", openapi_extra=_takes(CompletionBody))
     async def completions(request: Request) -> Response:
-        return await service.generate(service.prepare_completion, await read_body(request))
+        return await service.generate(CompletionBody, await read_body(request))
 
     @app.post("/tokenize", openapi_extra=_takes(TokenizeBody))
-    async def tokenize(request: Request) -> Response:
-        return await service.answer(service.tokenize, await read_body(request))
+    async def tokenize_text(request: Request) -> Response:
+        return await service.answer(TokenizeBody, tokenize, await read_body(request))
 
     @app.post("/detokenize", openapi_extra=_takes(DetokenizeBody))
-    async def detokenize(request: Request) -> Response:
-        return await service.answer(service.detokenize, await read_body(request))
+    async def detokenize_ids(request: Request) -> Response:
+        return await service.answer(DetokenizeBody, detokenize, await read_body(request))
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> dict[str, Any]:
@@ -82,12 +78,14 @@ def build_app(service: Service, config: ServerConfig) -> ASGIApp:
 
     @app.exception_handler(GlmError)
     async def refuse(request: Request, error: GlmError) -> Response:
-        return ApiError.from_refusal(error).response()
+        return ApiError.from_refusal(error).response(request.scope["path"])
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
-        response = ApiError(error.status_code, "unknown_route", message).response()
+        response = ApiError(error.status_code, "unknown_route", message).response(
+            request.scope["path"]
+        )
         response.headers.update(error.headers or {})
         return response
 

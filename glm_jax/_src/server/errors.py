@@ -1,10 +1,20 @@
-"""Errors as OpenAI's clients expect them. They retry a 5xx, so bad input must be a 4xx."""
+"""Errors as each API's clients expect them. They retry a 5xx, so bad input must be a 4xx."""
 
 from typing import Any
 
 from starlette.responses import JSONResponse
 
 from glm_jax._src.core.errors import ContextLengthError, EngineError, GlmError, RequestError
+
+_ANTHROPIC_PATHS = "/v1/messages"
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 class ApiError(GlmError):
@@ -29,12 +39,23 @@ class ApiError(GlmError):
             return ApiError(503, "engine_unavailable", str(error))
         return ApiError(500, "generation_failed", str(error))
 
-    def body(self) -> dict[str, Any]:
-        kind = "invalid_request_error" if self.status < 500 else "server_error"
-        # A message may quote text that UTF-8 cannot encode.
-        message = str(self).encode(errors="replace").decode()
-        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+    @property
+    def message(self) -> str:
+        # It may quote text that UTF-8 cannot encode.
+        return str(self).encode(errors="replace").decode()
 
-    def response(self) -> JSONResponse:
+    def openai_body(self) -> dict[str, Any]:
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        return {
+            "error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        }
+
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": self.message}}
+
+    def response(self, path: str) -> JSONResponse:
+        """In the shape of the API that `path` belongs to."""
+        body = self.anthropic_body() if _ANTHROPIC_PATHS in path else self.openai_body()
         headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
-        return JSONResponse(self.body(), self.status, headers.get(self.status))
+        return JSONResponse(body, self.status, headers.get(self.status))

@@ -6,17 +6,16 @@ import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from glm_jax._src.core.errors import EngineError, GlmError
 from glm_jax._src.engine.deltas import Delta
 from glm_jax._src.engine.engine import Engine, RequestHandle
-from glm_jax._src.server.choices import Choice
 from glm_jax._src.server.errors import ApiError
+from glm_jax._src.server.events import Choice, Event, Usage
 from glm_jax._src.server.limiter import Ticket
 from glm_jax._src.server.metrics import Metrics
-from glm_jax._src.server.protocol import GenerationBody
+from glm_jax._src.server.request import GenerationRequest
 
 
 @dataclasses.dataclass
@@ -30,75 +29,68 @@ class _Progress:
 class Generation:
     """Made and closed on the event loop. Only `submit` runs on a worker thread."""
 
-    body: GenerationBody
+    request: GenerationRequest
 
     def __init__(self, engine: Engine, ticket: Ticket, metrics: Metrics) -> None:
         self.choices: Sequence[Choice] = ()
         self._engine, self._ticket, self._metrics = engine, ticket, metrics
         self._arrival = time.perf_counter()
         self._loop = asyncio.get_running_loop()
+        # The whole backlog: a delta is parsed and encoded only when the client is ready for it.
         self._inbox: collections.deque[tuple[int, Delta]] = collections.deque()
         self._arrived = asyncio.Event()
-        self._requests: list[RequestHandle] = []
+        self._handles: list[RequestHandle] = []
         self._progress: list[_Progress] = []
         self._failure: GlmError | None = None
 
-    def submit(self, body: GenerationBody, choices: Sequence[Choice]) -> None:
+    def submit(self, request: GenerationRequest, choices: Sequence[Choice]) -> None:
         self._ticket.grow(len(choices), sum(len(choice.prompt_ids) for choice in choices))
-        self.body, self.choices = body, choices
+        self.request, self.choices = request, choices
         for choice in choices:
-            request = self._engine.submit(
+            handle = self._engine.submit(
                 choice.prompt_ids,
                 choice.params,
                 functools.partial(self._post, choice.index),
                 starts_in_reasoning=choice.starts_in_reasoning,
             )
-            self._requests.append(request)
+            self._handles.append(handle)
             self._progress.append(_Progress())
 
     @property
     def finished(self) -> bool:
         return all(progress.finished for progress in self._progress)
 
-    async def next_deltas(self) -> list[tuple[Choice, Delta]]:
-        """Waits for the engine. Raises if a sequence has failed. Safe to cancel."""
+    async def wait(self) -> None:
+        """Until the engine has added or failed something. Safe to cancel."""
         await self._arrived.wait()
         self._arrived.clear()
-        deltas = []
-        while self._inbox:
+
+    def take_events(self) -> Iterator[Event]:
+        """The events that have arrived, made one at a time. Raises if a sequence has failed."""
+        while self._inbox and self._failure is None:
             index, delta = self._inbox.popleft()
             if delta.finish_reason in ("error", "abort"):
                 self._failure = delta.error or EngineError("The engine has been closed.")
                 break
-            if self.body.max_tokens == 0:
+            if self.request.stated_max_tokens == 0:
                 delta = _without_tokens(delta)
             self._record(index, delta)
-            deltas.append((self.choices[index], delta))
+            yield self.choices[index].read(delta)
         if self._failure is not None:
             raise ApiError.from_failure(self._failure)
-        return deltas
 
     def fail(self, error: GlmError) -> None:
         self._failure = error
         self._arrived.set()
 
-    def usage(self) -> dict[str, Any]:
-        """A prompt counts once, however many choices it has."""
-        prompt = sum(len(choice.prompt_ids) for choice in self.choices[:: self.body.n])
-        cached = sum(choice.num_cached_tokens for choice in self.choices[:: self.body.n])
-        completion = sum(choice.num_tokens for choice in self.choices)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": cached},
-        }
+    def usage(self) -> Usage:
+        return Usage.of(self.choices, self.request.n)
 
     def close(self) -> None:
         """Aborts whatever still runs, and gives up the place in the queue."""
-        for request, progress in zip(self._requests, self._progress):
+        for handle, progress in zip(self._handles, self._progress):
             if not progress.finished:
-                request.abort()
+                handle.abort()
                 self._metrics.finished["error" if self._failure else "abort"].inc()
         self._ticket.release()
 

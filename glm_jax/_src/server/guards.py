@@ -33,7 +33,9 @@ def _require_key(app: ASGIApp, key: str) -> ASGIApp:
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         offered = [token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")]
         has_key = any(hmac.compare_digest(given, key.encode()) for given in offered)
-        handler = app if has_key or scope["path"] in _OPEN_PATHS else refusal.response()
+        handler = (
+            app if has_key or scope["path"] in _OPEN_PATHS else refusal.response(scope["path"])
+        )
         await handler(scope, receive, send)
 
     return guarded

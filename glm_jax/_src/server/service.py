@@ -1,7 +1,8 @@
 """What the routes do: admit a request, prepare it off the event loop, hand it to the engine."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -10,23 +11,16 @@ from starlette.responses import Response
 
 from glm_jax._src.core.errors import ContextLengthError, GlmError, RequestError
 from glm_jax._src.engine.engine import Engine
-from glm_jax._src.server.choices import ChatChoice, Choice, CompletionChoice
+from glm_jax._src.server.body import MAX_PROMPTS, Body, GenerationBody
 from glm_jax._src.server.config import ServerConfig
+from glm_jax._src.server.encoding import Encoder, ReplyContext
 from glm_jax._src.server.errors import ApiError
+from glm_jax._src.server.events import ChatChoice, Choice
 from glm_jax._src.server.generation import Generation
 from glm_jax._src.server.limiter import Limiter
 from glm_jax._src.server.metrics import Metrics
-from glm_jax._src.server.protocol import (
-    MAX_PROMPTS,
-    Body,
-    ChatBody,
-    CompletionBody,
-    Conversation,
-    DetokenizeBody,
-    GenerationBody,
-    TokenizeBody,
-)
-from glm_jax._src.server.responses import GenerationResponse
+from glm_jax._src.server.request import Conversation, GenerationRequest
+from glm_jax._src.server.transport import GenerationResponse
 from glm_jax._src.text.chat_template import ChatPrompt, ChatTemplate
 
 _LARGE_BODY_BYTES = 1 << 20
@@ -36,7 +30,6 @@ _MAX_PROMPT_LOGPROBS = 1 << 22
 
 _Body = TypeVar("_Body", bound=Body)
 _Result = TypeVar("_Result")
-Prepared = tuple[GenerationBody, Sequence[Choice]]
 
 
 class Service:
@@ -53,7 +46,7 @@ class Service:
         self._small_work = ThreadPoolExecutor(4, "prepare")
         self._large_work = ThreadPoolExecutor(2, "prepare-large")
 
-    async def generate(self, prepare: Callable[[bytes], Prepared], data: bytes) -> Response:
+    async def generate(self, kind: type[GenerationBody], data: bytes) -> Response:
         generation = Generation(self.engine, self.limiter.enter(), self.metrics)
         self._open.add(generation)
 
@@ -61,18 +54,30 @@ class Service:
             self._open.discard(generation)
             generation.close()
 
+        def submit() -> Encoder:
+            body = self._parse(kind, data)
+            request = body.to_request()
+            generation.submit(request, self._choices(request))
+            return body.encoder(
+                ReplyContext(self.model_name, self.engine.tokenizer, generation.usage)
+            )
+
         try:
-            await self._off_loop(lambda: generation.submit(*prepare(data)), len(data))
+            encoder = await self._off_loop(submit, len(data))
         except BaseException:
             end()
             raise
-        return GenerationResponse(generation, self.model_name, end)
+        return GenerationResponse(generation, encoder, end)
 
-    async def answer(self, compute: Callable[[bytes], dict[str, Any]], data: bytes) -> Response:
+    async def answer(
+        self, kind: type[_Body], compute: Callable[["Service", _Body], dict[str, Any]], data: bytes
+    ) -> Response:
         """For the routes that need no engine step."""
         ticket = self.limiter.enter()
         try:
-            content = await self._off_loop(lambda: to_json(compute(data)), len(data))
+            content = await self._off_loop(
+                lambda: to_json(compute(self, self._parse(kind, data))), len(data)
+            )
         finally:
             ticket.release()
         return Response(content, media_type="application/json")
@@ -85,41 +90,18 @@ class Service:
         for pool in (self._small_work, self._large_work):
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def prepare_chat(self, data: bytes) -> Prepared:
-        body = self._parse(ChatBody, data)
-        prompt = self._render(body, self.engine.max_model_len)
-        self._check_size(body, [prompt.token_ids])
-        return body, [ChatChoice(body, i, prompt, self.engine.tokenizer) for i in range(body.n)]
+    def encode(self, text: str, context_length: int) -> list[int]:
+        self.engine.input_processor.require_tokenizer("a text prompt")
+        return self.engine.tokenizer.encode(text, context_length)
 
-    def prepare_completion(self, data: bytes) -> Prepared:
-        body, limit = self._parse(CompletionBody, data), self.engine.max_model_len
-        prompts = [self._encode(p, limit) if isinstance(p, str) else p for p in body.prompts]
-        self._check_size(body, prompts)
-        return body, [
-            CompletionChoice(body, i, prompts[i // body.n], self.engine.tokenizer)
-            for i in range(len(prompts) * body.n)
-        ]
-
-    def tokenize(self, data: bytes) -> dict[str, Any]:
-        body, tokenizer = self._parse(TokenizeBody, data), self.engine.tokenizer
-        if (body.prompt is None) == ("messages" not in body.model_fields_set):
-            raise RequestError("Send either `prompt` or `messages`.")
-        # Clients count the tokens of prompts that are too long, in order to shorten them.
-        limit = max(2 * self.engine.max_model_len, 1 << 20)
-        if body.prompt is None:
-            ids = self._render(body, limit).token_ids
-        else:
-            ids = self._encode(body.prompt, limit)
-        reply = {"count": len(ids), "max_model_len": self.engine.max_model_len, "tokens": ids}
-        if body.return_token_strs:
-            reply["token_strs"] = [tokenizer.decode([i]) for i in ids]
-        return reply
-
-    def detokenize(self, data: bytes) -> dict[str, Any]:
-        ids, vocab_size = self._parse(DetokenizeBody, data).tokens, self.engine.vocab_size
-        if ids and max(ids) >= vocab_size:
-            raise RequestError(f"Token id {max(ids)} is outside the vocabulary of {vocab_size}.")
-        return {"prompt": self.engine.tokenizer.decode(ids)}
+    def render(self, conversation: Conversation, context_length: int) -> ChatPrompt:
+        return self.template.encode(
+            conversation.messages,
+            conversation.tools,
+            conversation.template_kwargs,
+            add_generation_prompt=conversation.add_generation_prompt,
+            context_length=context_length,
+        )
 
     def check_model(self, name: str | None) -> None:
         if name and name != self.model_name:
@@ -135,37 +117,38 @@ class Service:
         self.check_model(body.model)
         return body
 
-    def _encode(self, text: str, context_length: int) -> list[int]:
-        self.engine.input_processor.require_tokenizer("a text prompt")
-        return self.engine.tokenizer.encode(text, context_length)
+    def _choices(self, request: GenerationRequest) -> list[Choice]:
+        limit, tokenizer = self.engine.max_model_len, self.engine.tokenizer
+        params = [request.params_of(i) for i in range(request.n)]
+        if isinstance(conversation := request.prompt, Conversation):
+            prompt = self.render(conversation, limit)
+            self._check_size(request, [prompt.token_ids])
+            return [ChatChoice(i, prompt, p, conversation, tokenizer) for i, p in enumerate(params)]
+        prompts = [self.encode(p, limit) if isinstance(p, str) else p for p in conversation]
+        self._check_size(request, prompts)
+        return [Choice(i, *pair) for i, pair in enumerate(itertools.product(prompts, params))]
 
-    def _render(self, body: Conversation, context_length: int) -> ChatPrompt:
-        messages: Any = body.messages
-        return self.template.encode(
-            messages,
-            body.offered_tools(),
-            body.template_kwargs(),
-            add_generation_prompt=body.add_generation_prompt,
-            context_length=context_length,
-        )
-
-    def _check_size(self, body: GenerationBody, prompts: list[list[int]]) -> None:
+    def _check_size(self, request: GenerationRequest, prompts: list[list[int]]) -> None:
         """Runs before any prompt of a batch is submitted."""
         limit, longest = self.engine.max_model_len, max(map(len, prompts))
-        reply = body.stated_max_tokens or 1
+        reply = request.stated_max_tokens or 1
         if longest + reply > limit:
             raise ContextLengthError(
                 f"This model's maximum context length is {limit} tokens. However, you requested "
                 f"{longest + reply} tokens ({longest} in the prompt, {reply} in the completion). "
                 "Shorten the prompt or lower the maximum number of tokens."
             )
-        num_sequences, num_tokens = body.n * len(prompts), body.n * sum(map(len, prompts))
-        num_top = body.sampling_params(0).prompt_logprobs
+        num_sequences, num_tokens = request.n * len(prompts), request.n * sum(map(len, prompts))
+        num_top = request.params.prompt_logprobs
         num_scores = 0 if num_top is None else num_tokens * (1 + num_top)
         for what, count, most in [
             ("sequences", num_sequences, MAX_PROMPTS),
             ("prompt tokens", num_tokens, max(self.limiter.max_queued_tokens, longest)),
-            ("`logit_bias` entries", num_sequences * len(body.logit_bias or ()), _MAX_BIASES),
+            (
+                "`logit_bias` entries",
+                num_sequences * len(request.params.logit_bias or ()),
+                _MAX_BIASES,
+            ),
             ("prompt log-probabilities", num_scores, _MAX_PROMPT_LOGPROBS),
         ]:
             if count > most:

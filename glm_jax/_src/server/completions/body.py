@@ -1,0 +1,188 @@
+"""The bodies of both routes. Names and defaults follow OpenAI's API and vLLM's additions to it."""
+
+from typing import Annotated, Any, Literal, NotRequired
+
+import pydantic
+from pydantic import Field, SkipValidation
+from typing_extensions import TypedDict
+
+from glm_jax._src.server.body import (
+    MAX_CHOICES,
+    MAX_PROMPTS,
+    UNIMPLEMENTED,
+    Body,
+    GenerationBody,
+    NumLogprobs,
+    TokenIds,
+    unsupported,
+)
+from glm_jax._src.server.completions.encoder import ChatEncoder, CompletionEncoder, Options
+from glm_jax._src.server.encoding import Encoder, ReplyContext
+from glm_jax._src.server.errors import ApiError
+from glm_jax._src.server.request import Conversation, GenerationRequest
+
+
+class StreamOptions(pydantic.BaseModel):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class _ChoicesBody(GenerationBody):
+    stream_options: StreamOptions = StreamOptions()
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    best_of: int | None = None
+    prompt_logprobs: NumLogprobs | None = None
+    return_token_ids: bool = False
+
+    def model_post_init(self, context: Any) -> None:
+        if self.best_of not in (None, 1, self.n):
+            raise unsupported("best_of", "Use `n`.")
+
+    def _options(self) -> Options:
+        return Options(
+            stream=self.stream,
+            include_usage=bool(self.stream_options.include_usage),
+            continuous_usage=bool(self.stream_options.continuous_usage_stats),
+            return_token_ids=self.return_token_ids,
+            return_prompt_logprobs=self.prompt_logprobs is not None,
+        )
+
+
+class CompletionBody(_ChoicesBody):
+    prompt: (
+        str
+        | TokenIds
+        | Annotated[list[str | TokenIds], Field(max_length=MAX_PROMPTS, fail_fast=True)]
+    )
+    max_tokens: int = Field(16, ge=0)
+    echo: bool = False
+    logprobs: NumLogprobs | None = None
+
+    def to_request(self) -> GenerationRequest:
+        if self.max_tokens == 0 and not self.echo:
+            message = "`max_tokens` must be at least 1, unless `echo` is set."
+            raise ApiError(400, "invalid_request", message, param="max_tokens")
+        stated = self.max_tokens if "max_tokens" in self.model_fields_set else None
+        wanted = [self.prompt_logprobs, self.logprobs if self.echo else None]
+        params = self.sampling_params(
+            # The default must not undercut `min_tokens`.
+            max_tokens=stated or max(self.max_tokens, self.min_tokens, 1),
+            logprobs=self.logprobs,
+            prompt_logprobs=max((n for n in wanted if n is not None), default=None),
+        )
+        prompts: Any = self.prompt
+        if isinstance(prompts, str) or not prompts or isinstance(prompts[0], int):
+            prompts = [prompts]
+        return GenerationRequest(
+            prompt=prompts, params=params, n=self.n, stream=self.stream, stated_max_tokens=stated
+        )
+
+    def encoder(self, context: ReplyContext) -> Encoder:
+        return CompletionEncoder(context, self._options(), echo=self.echo, num_top=self.logprobs)
+
+
+class TextPart(TypedDict):
+    type: Literal["text"]
+    text: str
+
+
+class Function(TypedDict):
+    name: str
+    description: NotRequired[str]
+    parameters: NotRequired[dict[str, Any]]
+
+
+class Tool(TypedDict):
+    type: Literal["function"]
+    function: Function
+
+
+class CalledFunction(TypedDict):
+    name: str
+    arguments: str
+
+
+class PastCall(TypedDict):
+    id: NotRequired[str]
+    function: CalledFunction
+
+
+class Message(TypedDict):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: NotRequired[str | list[TextPart] | None]
+    reasoning: NotRequired[str | None]
+    reasoning_content: NotRequired[str | None]
+    tool_calls: NotRequired[list[PastCall] | None]
+    tool_call_id: NotRequired[str]
+
+
+class Thinking(pydantic.BaseModel):
+    """Z.ai's own spelling of the template's switches."""
+
+    type: Literal["enabled", "disabled"] = "enabled"
+    clear_thinking: bool | None = None
+
+
+class ConversationBody(Body):
+    # These types only describe the API. `text.messages` does the checking, for `LLM.chat` too.
+    messages: SkipValidation[list[Message]] = []
+    tools: SkipValidation[list[Tool] | None] = None
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+    thinking: Thinking | None = None
+
+    def conversation(self) -> Conversation:
+        if self.tool_choice not in ("auto", "none"):
+            raise unsupported("tool_choice", "A call cannot be forced: use 'auto' or 'none'.")
+        return Conversation(
+            messages=self.messages,
+            tools=self.tools if self.tool_choice == "auto" else None,
+            template_kwargs=self._template_kwargs(),
+            add_generation_prompt=self.add_generation_prompt,
+            parallel_tool_calls=self.parallel_tool_calls,
+        )
+
+    def _template_kwargs(self) -> dict[str, Any]:
+        implied: dict[str, Any] = {}
+        if self.reasoning_effort is not None:
+            implied["reasoning_effort"] = self.reasoning_effort
+        if self.reasoning_effort == "none" or (self.thinking and self.thinking.type == "disabled"):
+            implied["enable_thinking"] = False
+        if self.thinking and self.thinking.clear_thinking is not None:
+            implied["clear_thinking"] = self.thinking.clear_thinking
+        return implied | {k: v for k, v in self.chat_template_kwargs.items() if v is not None}
+
+
+class ChatBody(_ChoicesBody, ConversationBody):
+    unimplemented = UNIMPLEMENTED | {"echo": (False,)}
+
+    messages: SkipValidation[list[Message]]
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: NumLogprobs = 0
+    include_reasoning: bool = True
+
+    def to_request(self) -> GenerationRequest:
+        if self.top_logprobs and not self.logprobs:
+            message = "`top_logprobs` needs `logprobs` to be true."
+            raise ApiError(400, "invalid_request", message, param="top_logprobs")
+        stated = self.max_completion_tokens or self.max_tokens
+        params = self.sampling_params(
+            max_tokens=stated,
+            logprobs=self.top_logprobs if self.logprobs else None,
+            prompt_logprobs=self.prompt_logprobs,
+        )
+        return GenerationRequest(
+            prompt=self.conversation(),
+            params=params,
+            n=self.n,
+            stream=self.stream,
+            stated_max_tokens=stated,
+        )
+
+    def encoder(self, context: ReplyContext) -> Encoder:
+        return ChatEncoder(context, self._options(), include_reasoning=self.include_reasoning)

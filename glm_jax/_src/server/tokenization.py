@@ -1,0 +1,43 @@
+"""vLLM's `/tokenize` and `/detokenize`."""
+
+from glm_jax._src.core.errors import RequestError
+from glm_jax._src.server.body import Body, TokenIds
+from glm_jax._src.server.completions.body import ConversationBody
+from glm_jax._src.server.encoding import Json
+from glm_jax._src.server.service import Service
+
+
+class TokenizeBody(ConversationBody):
+    """Holds either `prompt` or `messages`."""
+
+    prompt: str | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    tokens: TokenIds
+
+
+def tokenize(service: Service, body: TokenizeBody) -> Json:
+    if (body.prompt is None) == ("messages" not in body.model_fields_set):
+        raise RequestError("Send either `prompt` or `messages`.")
+    if body.prompt is None:
+        ids = service.render(body.conversation(), _counting_limit(service)).token_ids
+    else:
+        ids = service.encode(body.prompt, _counting_limit(service))
+    reply = {"count": len(ids), "max_model_len": service.engine.max_model_len, "tokens": ids}
+    if body.return_token_strs:
+        reply["token_strs"] = [service.engine.tokenizer.decode([i]) for i in ids]
+    return reply
+
+
+def detokenize(service: Service, body: DetokenizeBody) -> Json:
+    ids, vocab_size = body.tokens, service.engine.vocab_size
+    if ids and max(ids) >= vocab_size:
+        raise RequestError(f"Token id {max(ids)} is outside the vocabulary of {vocab_size}.")
+    return {"prompt": service.engine.tokenizer.decode(ids)}
+
+
+def _counting_limit(service: Service) -> int:
+    """Clients count the tokens of prompts that are too long, in order to shorten them."""
+    return max(2 * service.engine.max_model_len, 1 << 20)
