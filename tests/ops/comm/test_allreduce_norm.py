@@ -191,7 +191,7 @@ def test_groups_along_another_axis_stay_apart():
         (ROWS, ROWS, ROWS, {}, r"weight \[hidden\]"),
         (UnfinalizedMoEOutput(ROWS, ROWS, ROWS), ROWS, ROWS[0], {}, "must be int32"),
         (UnfinalizedMoEOutput(ROWS, ROWS[0], ROWS), ROWS, ROWS[0], {}, r"\[tokens, top_k\]"),
-        (ROWS.astype(np.float16), ROWS.astype(np.float16), ROWS[0], {}, "not float16"),
+        (ROWS, ROWS.astype(jnp.bfloat16), ROWS[0], {}, "but residual is bfloat16"),
         (ROWS[:, :32], ROWS[:, :32], ROWS[0, :32], {}, "workspace was made for 64"),
         (ROWS, ROWS, ROWS[0], {"axis_name": "data"}, "not along 'data'"),
         (ROWS, ROWS, ROWS[0], {}, "must be inside a shard_map"),

@@ -5,20 +5,38 @@ program with an effect loses JAX's C++ dispatch: about ten times the host time f
 """
 
 import functools
+import math
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 import jax
 import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters import mlir, partial_eval
+from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import ManualAxisType, NamedSharding, PartitionSpec
 
 from glm_jax._src.core.errors import ConfigError
 from glm_jax._src.ops.comm.workspace import Workspace
+
+
+class Rules(Protocol):
+    """How JAX transforms one call. Hashable, since it is a parameter of the primitive."""
+
+    def tangents(
+        self,
+        operands: Sequence[jax.Array],
+        tangents: Sequence[jax.Array],
+        results: Sequence[jax.Array],
+    ) -> Sequence[jax.Array]:
+        """The results' tangents. JAX transposes this for the gradient."""
+
+    def batched(
+        self, operands: Sequence[jax.Array], axes: Sequence[int | None]
+    ) -> Sequence[jax.Array]:
+        """The results for a batch of operands, with the batch on their first axis."""
 
 
 class _LastResults(threading.local):
@@ -59,17 +77,19 @@ def exchange_call(
     *,
     result_shapes: Sequence[tuple[int, ...]],
     replicated: bool,
+    rules: Rules | None = None,
     **attributes: Any,
 ) -> Sequence[jax.Array]:
     """Calls the handler `target`. Its results have the type of the first operand.
 
     `replicated` tells `shard_map` that the results are equal along the workspace's axis.
+    Without `rules`, the call has no derivative and no `vmap`.
     """
     workspace._require_open()
-    split_axes = {name: size for name, size in workspace.mesh.shape.items() if size > 1}
-    _require_shard_map(split_axes)
+    _require_shard_map(workspace)
     operands = [jnp.asarray(operand) for operand in operands]
-    varying = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in operands))
+    num_operands = len(operands)
+    varying = frozenset().union(*map(varying_axes, operands))
 
     # XLA may reorder calls that share no data, and on CPU each rank picks its own order. So the
     # previous call's result rides along as an operand that nothing reads.
@@ -78,7 +98,8 @@ def exchange_call(
         operands.append(last_result)
     # A CUDA handler knows its device. A CPU handler is told, by its last operand.
     if workspace.platform == "cpu":
-        operands.append(jax.lax.axis_index(tuple(split_axes)) if split_axes else jnp.int32(0))
+        split_axes = tuple(_split(workspace.mesh.shape))
+        operands.append(jax.lax.axis_index(split_axes) if split_axes else jnp.int32(0))
 
     results: Sequence[jax.Array] = _exchange_p.bind(
         *operands,
@@ -86,17 +107,75 @@ def exchange_call(
         result_shapes=tuple(result_shapes),
         varying=varying - {workspace.axis_name} if replicated else varying,
         attributes=(("workspace", np.int64(workspace.id)), *attributes.items()),
+        rules=rules,
+        num_operands=num_operands,
     )
     if isinstance(results[-1], jax.core.Tracer):
         _last_results.put(workspace, results[-1])
     return results
 
 
-def _require_shard_map(split_axes: dict[str, int]) -> None:
+def on_each_device(
+    workspace: Workspace,
+    call: Callable[..., Sequence[jax.Array]],
+    operands: Sequence[jax.Array],
+    by_token: Sequence[bool],
+) -> Sequence[jax.Array]:
+    """`call(*operands)`, with the axes that the caller's `shard_map` left to XLA made manual too.
+
+    Operands that are `by_token`, the first and all results among them, are divided over those axes.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    others = tuple(name for name in mesh.axis_names if name not in mesh.manual_axes)
+    devices = math.prod(mesh.shape[name] for name in others)
+    if workspace.axis_name not in mesh.manual_axes or devices == 1:
+        return call(*operands)
+    tokens = PartitionSpec(None if len(operands[0]) % devices else others)
+    last_result = _last_results.take(workspace)
+
+    def inner(after: jax.Array | None, *operands: jax.Array) -> Sequence[jax.Array]:
+        if after is not None:
+            _last_results.put(workspace, after)
+        return call(*operands)
+
+    def outer(*arguments: jax.Array | None) -> Sequence[jax.Array]:
+        specs = (PartitionSpec(), *(tokens if split else PartitionSpec() for split in by_token))
+        return jax.shard_map(
+            inner,
+            in_specs=specs,
+            out_specs=tokens,
+            axis_names=set(others),
+            check_vma=tracks_varying(workspace.axis_name),
+        )(*arguments)
+
+    if mesh.explicit_axes:
+        like_first = jax.typeof(operands[0]).sharding.spec
+        outer = jax.sharding.auto_axes(outer, axes=mesh.explicit_axes, out_sharding=like_first)
+    results = outer(last_result, *operands)
+    if isinstance(results[-1], jax.core.Tracer):
+        _last_results.put(workspace, results[-1])
+    return results
+
+
+def varying_axes(x: jax.Array) -> frozenset[str]:
+    """The manual axes along which JAX knows `x` to differ: none under `check_vma=False`."""
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def tracks_varying(axis_name: str) -> bool:
+    """Whether the enclosing `shard_map` has `check_vma` on."""
+    return bool(varying_axes(jax.lax.axis_index(axis_name)))
+
+
+def _split(sizes: Mapping[str, int]) -> dict[str, int]:
+    return {name: size for name, size in sizes.items() if size > 1}
+
+
+def _require_shard_map(workspace: Workspace) -> None:
     """Outside `shard_map`, XLA would gather the operands and run the call on whole arrays."""
     current = jax.sharding.get_abstract_mesh()
     manual = {name: current.shape[name] for name in current.manual_axes}
-    if {name: size for name, size in manual.items() if size > 1} != split_axes:
+    if _split(manual) != (split_axes := _split(workspace.mesh.shape)):
         raise ConfigError(
             f"this call must be inside a shard_map over the workspace's mesh {split_axes}, "
             f"but the manual axes here are {manual}"
@@ -126,6 +205,29 @@ def _lower(context: Any, *operands: Any, target: str, attributes: Any, **_params
     return lowering(context, *operands, **dict(attributes))
 
 
+def _jvp(
+    operands: Sequence[Any], tangents: Sequence[Any], **params: Any
+) -> tuple[Sequence[jax.Array], Sequence[jax.Array]]:
+    results = _exchange_p.bind(*operands, **params)
+    count = params["num_operands"]
+    tangents = [ad.instantiate_zeros(tangent) for tangent in tangents[:count]]
+    return results, _rules(params, "derivative").tangents(operands[:count], tangents, results)
+
+
+def _batch(
+    operands: Sequence[Any], axes: Sequence[int | None], **params: Any
+) -> tuple[Sequence[jax.Array], list[int]]:
+    count = params["num_operands"]
+    results = _rules(params, "vmap").batched(operands[:count], axes[:count])
+    return results, [0] * len(results)
+
+
+def _rules(params: dict[str, Any], what: str) -> Rules:
+    if params["rules"] is None:
+        raise NotImplementedError(f"{params['target']} has no {what}")
+    return params["rules"]
+
+
 def _keep_even_if_unused(*arguments: Any) -> tuple[list[bool], Any]:
     equation = arguments[-1]  # What comes before it differs between JAX versions.
     return [True] * len(equation.invars), equation
@@ -146,4 +248,6 @@ _exchange_p.multiple_results = True
 _exchange_p.def_abstract_eval(_result_types)
 _exchange_p.def_impl(_run_eagerly)
 mlir.register_lowering(_exchange_p, _lower)
+ad.primitive_jvps[_exchange_p] = _jvp
+batching.primitive_batchers[_exchange_p] = _batch
 partial_eval.dce_rules[_exchange_p] = _keep_even_if_unused

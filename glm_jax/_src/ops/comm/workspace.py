@@ -122,13 +122,13 @@ class Workspace:
         if self._closed:
             raise EngineError("the workspace is closed")
 
-    def _resolve_axis(self, axis_name: str | None) -> str | None:
+    def _resolve_axis(self, axis_name: str | tuple[()] | None) -> str | None:
         """The axis that a call with this workspace sums over: None when it has one device."""
         if axis_name not in (None, self.axis_name):
             raise ConfigError(
                 f"the workspace exchanges along {self.axis_name!r}, not along {axis_name!r}"
             )
-        return self.axis_name if self.mesh.shape[self.axis_name] > 1 else axis_name
+        return self.axis_name if axis_name or self.mesh.shape[self.axis_name] > 1 else None
 
     def _require_support(self) -> None:
         if self.ranks not in _RANK_COUNTS:

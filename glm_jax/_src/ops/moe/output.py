@@ -19,8 +19,9 @@ class UnfinalizedMoEOutput:
 
     Attributes:
         gemm2_permuted: [rows, hidden]. Rows that no route names may hold anything, NaN included.
-        expert_weights: [tokens, top_k], in float32 or in the type of the rows.
-        expanded_idx_to_permuted_idx: int32 [tokens, top_k], the row of each route. -1, like any
+        expert_weights: [tokens, top_k], in float32 or in the type of the rows. The tokens may
+            have several axes, as in [batch, seq, top_k].
+        expanded_idx_to_permuted_idx: int32, of the same shape: the row of each route. -1, like any
             other index outside the rows, means no row: the route and its weight are ignored.
     """
 
@@ -29,11 +30,11 @@ class UnfinalizedMoEOutput:
     expanded_idx_to_permuted_idx: jax.Array
 
     @property
-    def shape(self) -> tuple[int, int]:
+    def shape(self) -> tuple[int, ...]:
         """[tokens, hidden], the shape of the finalized tensor."""
         rows, weights = self.gemm2_permuted, self.expert_weights
         routes = self.expanded_idx_to_permuted_idx
-        if rows.ndim != 2 or routes.ndim != 2 or weights.shape != routes.shape:
+        if rows.ndim != 2 or routes.ndim == 0 or weights.shape != routes.shape:
             raise OperandError(
                 "expected gemm2_permuted [rows, hidden], and expert_weights and "
                 "expanded_idx_to_permuted_idx both [tokens, top_k]; "
@@ -41,7 +42,7 @@ class UnfinalizedMoEOutput:
             )
         if routes.dtype != jnp.int32:
             raise OperandError(f"expanded_idx_to_permuted_idx must be int32, not {routes.dtype}")
-        return routes.shape[0], rows.shape[1]
+        return (*routes.shape[:-1], rows.shape[1])
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -91,7 +92,30 @@ def _routed_sum(routed: jax.Array | UnfinalizedMoEOutput) -> jax.Array:
     if 0 in (*routed.shape, len(rows)):
         return jnp.zeros(routed.shape, jnp.float32)
     present = (routes >= 0) & (routes < len(rows))
-    picked = rows.at[jnp.where(present, routes, 0)].get(mode="promise_in_bounds")
-    terms = picked.astype(jnp.float32) * routed.expert_weights.astype(jnp.float32)[..., None]
+    # On explicit mesh axes, JAX must be told that the picked rows are sharded as the tokens are.
+    by_token = jax.typeof(routes).sharding
+    picked = rows.at[jnp.where(present, routes, 0)].get(
+        mode="promise_in_bounds", out_sharding=by_token if by_token.mesh.explicit_axes else None
+    )
+    return _weighted_sum(picked, routed.expert_weights, present)
+
+
+@jax.custom_jvp
+def _weighted_sum(picked: jax.Array, weights: jax.Array, present: jax.Array) -> jax.Array:
+    terms = picked.astype(jnp.float32) * weights.astype(jnp.float32)[..., None]
     # Selected away, not multiplied by zero: an absent route's row or weight may be NaN.
-    return jnp.where(present[..., None], terms, 0.0).sum(axis=1)
+    return jnp.where(present[..., None], terms, 0.0).sum(axis=-2)
+
+
+@_weighted_sum.defjvp
+def _weighted_sum_jvp(
+    primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
+) -> tuple[jax.Array, jax.Array]:
+    """Selects before it multiplies, or an absent route's NaN would reach the gradient."""
+    picked, weights, present = primals
+
+    def cleaned(picked: jax.Array, weights: jax.Array) -> jax.Array:
+        picked = jnp.where(present[..., None], picked, 0).astype(jnp.float32)
+        return (picked * jnp.where(present, weights, 0).astype(jnp.float32)[..., None]).sum(-2)
+
+    return jax.jvp(cleaned, (picked, weights), tuple(tangents[:2]))
