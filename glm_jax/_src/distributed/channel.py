@@ -23,7 +23,7 @@ from glm_jax._src.core.errors import ConfigError
 KEY_VARIABLE = "GLM_JAX_CLUSTER_KEY"
 
 _HANDSHAKE_SECONDS = 10
-# A host that loses power closes nothing. The kernel probes it, so a busy rank is never suspected.
+# A host that loses power closes nothing, so the kernel probes it.
 _SILENCE_SECONDS = 15
 
 
@@ -32,6 +32,8 @@ class Message(enum.Enum):
     HELLO = b"h"
     FAILED = b"f"
     FINISHED = b"b"
+    # Sent every second, with whether the rank has loaded.
+    HEARTBEAT = b"p"
     # From rank 0. WELCOME and CALL are pickled.
     WELCOME = b"w"
     CALL = b"c"

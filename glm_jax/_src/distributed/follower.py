@@ -21,6 +21,8 @@ from glm_jax._src.distributed.channel import KEY_VARIABLE, Channel, Message, clu
 
 logger = logging.getLogger(__name__)
 
+_HEARTBEAT_SECONDS = 1.0
+
 
 def follow(config: EngineConfig) -> NoReturn:
     """Runs this host's ranks of host 0's job, with host 0's settings, and exits with the job."""
@@ -57,12 +59,13 @@ class _Follower:
         self._children: list[subprocess.Popen[bytes]] = []
         self._calls: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._reporting = threading.Lock()
-        self._finished = False
+        self._loaded = self._finished = False
 
     def run(self) -> NoReturn:
         # Listening has a thread of its own, since this one may be stuck in a collective.
         listener = threading.Thread(target=self._listen, name="listen-to-rank-0", daemon=True)
         listener.start()
+        threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
         try:
             self._work()
         except BaseException as error:
@@ -86,6 +89,7 @@ class _Follower:
                 self._start_child(index)
         grid = devices.join_grid(config, self.rank, job.coordinator)
         runner = pickle.loads(job.make_runner)(config, grid)
+        self._loaded = True
         while (call := self._calls.get()) is not None:
             process.invoke(runner, *pickle.loads(call))
         process.close_runner(runner)
@@ -103,9 +107,15 @@ class _Follower:
 
         threading.Thread(target=report_early_death, daemon=True).start()
 
-    def _report(self, kind: Message, text: str | None = None) -> None:
+    def _report(self, kind: Message, value: str | bool | None = None) -> None:
         with self._reporting:
-            self._channel.tell(kind, text)
+            self._channel.tell(kind, value)
+
+    def _beat(self) -> None:
+        """A stopped or frozen process keeps its sockets open, and shows only by its silence."""
+        while not self._finished:
+            self._report(Message.HEARTBEAT, self._loaded)
+            time.sleep(_HEARTBEAT_SECONDS)
 
     def _listen(self) -> None:
         while True:

@@ -27,6 +27,11 @@ GRACE_SECONDS = 5.0
 # A dead rank also breaks its peers' collectives. Wait for all reports, to name the dead one.
 _SETTLE_SECONDS = 0.3
 _STOP_SECONDS = 60.0
+# Without a heartbeat for this long, a rank is lost. A native call can hold up the beats, above all
+# during loading. Both are below the 100 s after which jax aborts every rank.
+SILENCE_SECONDS = 30.0
+_LOADING_SILENCE_SECONDS = 80.0
+_SILENT = b"silent"
 
 
 class Followers:
@@ -101,8 +106,8 @@ class Followers:
         while missing := [rank for rank in ranks if rank not in self._channels]:
             ready = wait([listener, *self._channels.values()], 0.1)  # type: ignore[arg-type,list-item]
             for rank, channel in self._channels.items():
-                if channel in ready:
-                    raise RankError(self._explain(rank, *channel.receive()))
+                if channel in ready and (event := channel.receive())[0] is not Message.HEARTBEAT:
+                    raise RankError(self._explain(rank, *event))
             for rank in missing:
                 if rank in self._children and self._children[rank].poll() is not None:
                     raise RankError(self._explain(rank, None, b""))
@@ -143,11 +148,24 @@ class Followers:
         running = {channel: rank for rank, channel in self._channels.items()}
         events: dict[int, tuple[Message | None, bytes]] = {}
         settled = float("inf")
+        patience = dict.fromkeys(running, _LOADING_SILENCE_SECONDS)
         while running and (now := time.monotonic()) < min(settled, self._stop_by):
             ready: list[Any] = wait(list(running), min(settled - now, 1.0))  # type: ignore[arg-type]
-            for channel in ready:
+            # A pause of this process is not the others' silence.
+            waited = min(time.monotonic() - now, 2.0)
+            for channel in list(running):
+                patience[channel] -= waited
+                if channel in ready:
+                    kind, body = channel.receive()
+                elif patience[channel] > 0:
+                    continue
+                else:
+                    kind, body = None, _SILENT
+                if kind is Message.HEARTBEAT:
+                    loaded = json.loads(body)
+                    patience[channel] = SILENCE_SECONDS if loaded else _LOADING_SILENCE_SECONDS
+                    continue
                 rank = running.pop(channel)
-                kind, body = channel.receive()
                 if kind is not Message.FINISHED:
                     events[rank] = kind, body
                     settled = min(settled, time.monotonic() + _SETTLE_SECONDS)
@@ -166,6 +184,8 @@ class Followers:
     def _explain(self, rank: int, kind: Message | None, body: bytes) -> str:
         if kind is Message.FAILED:
             return f"{self._name(rank)} failed: {json.loads(body)}"
+        if body == _SILENT:
+            return f"{self._name(rank)} stopped answering: its process is suspended or frozen"
         if child := self._children.get(rank):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 return f"{self._name(rank)} {process.describe_exit(child.wait(1))}"
