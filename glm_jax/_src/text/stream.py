@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import bisect
 import codecs
 from collections.abc import Sequence
 
-from glm_jax._src.text.tags import CALL, END_THINK, partial_match_length
+from glm_jax._src.text.tags import CALL, END_THINK
 from glm_jax._src.text.tokenizer import Tokenizer
 
 
@@ -28,7 +29,7 @@ class TextStream:
     ) -> None:
         self.stop_string: str | None = None
         self._tokenizer = tokenizer
-        self._stop = tuple(filter(None, stop))
+        self._stop = tuple(sorted(filter(None, stop)))
         self._tokens_before_stop = min_tokens
         self._include_stop = include_stop
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
@@ -56,16 +57,21 @@ class TextStream:
         return "" if self.stop_string is not None else held + self._utf8.decode(b"", final=True)
 
     def _release(self, text: str, num_seen: int) -> str:
+        """Linear in the reply: each character is tried once as an end, and dropped once."""
         if self._tokens_before_stop < 0:
             # A match must end in the new text. The first to end wins, however tokens cut it.
-            matches = [
-                (start + len(stop), start, stop)
-                for stop in self._stop
-                if (start := text.find(stop, max(0, num_seen - len(stop) + 1))) >= 0
-            ]
-            if matches:
-                end, start, self.stop_string = min(matches)
-                return text[: end if self._include_stop else start]
-        cut = len(text) - partial_match_length(text, self._stop)
+            for end in range(num_seen + 1, len(text) + 1):
+                if text.endswith(self._stop, 0, end):
+                    found = max((s for s in self._stop if text.endswith(s, 0, end)), key=len)
+                    self.stop_string = found
+                    return text[: end if self._include_stop else end - len(found)]
+        cut = 0
+        while not self._starts_a_stop(text[cut:]):
+            cut += 1
         self._held = text[cut:]
         return text[:cut]
+
+    def _starts_a_stop(self, text: str) -> bool:
+        # In sorted order, the strings that go on from `text` come right after it.
+        after = bisect.bisect(self._stop, text)
+        return after < len(self._stop) and self._stop[after].startswith(text)
