@@ -17,7 +17,12 @@ def config_of(*arguments):
 def test_no_engine_setting_lacks_a_flag():
     with_flags = {name for helps in flags.ENGINE_HELP.values() for name in helps}
     fields = {field.name for field in dataclasses.fields(EngineConfig)}
-    assert fields - with_flags == {"model", "aux_hidden_state_layers"}
+    assert fields - with_flags == {
+        "model",
+        "aux_hidden_state_layers",
+        "seed",
+        "override_generation_config",
+    }
 
 
 def test_flags_reach_the_settings_with_their_types_and_defaults():

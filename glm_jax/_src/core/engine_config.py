@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Literal, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from glm_jax._src.core.errors import ConfigError
 
@@ -43,6 +43,10 @@ class EngineConfig:
     synthetic_acceptance_length: float | None = None
     enable_prefix_caching: bool = True
     kv_offloading_size: float = 0.0
+    # Seeds the draw of a seed for each request that brings none.
+    seed: int | None = None
+    # Takes precedence over the checkpoint's generation_config.json.
+    override_generation_config: dict[str, Any] | None = dataclasses.field(default=None, hash=False)
     # Layers whose entering residual stream is returned with each request.
     aux_hidden_state_layers: tuple[int, ...] = ()
 

@@ -1,5 +1,6 @@
 """What the engine hands to its callers: deltas of a request, and statistics."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -32,11 +33,13 @@ class Delta:
     # One per token, if the request asked for them.
     logprobs: list[TokenLogprobs] | None = None
     # Whole, with the first token, if asked for. The first entry is None.
-    prompt_logprobs: list[TokenLogprobs | None] | None = None
+    prompt_logprobs: Sequence[TokenLogprobs | None] | None = None
     # Whole, in the last delta: [every token but the last, layers, hidden].
     aux_hidden_states: np.ndarray | None = None
     # Prompt tokens that came from the prefix cache, on the device or the host.
     num_cached_tokens: int = 0
+    # When the request first left the queue, by `time.perf_counter`.
+    admission_time: float = field(default=0.0, compare=False)
     finish_reason: FinishReason | None = None
     # The stop string or the caller's stop token id that ended it; None for an end-of-text token.
     stop_reason: str | int | None = None
@@ -57,6 +60,9 @@ class EngineStats:
     host_pages_total: int = 0
 
     steps: int = 0
+    # Prompt tokens computed and tokens generated: in all, and the steps of up to 2**i of them.
+    step_tokens: int = 0
+    steps_by_size: list[int] = field(default_factory=lambda: [0] * 32)
     preemptions: int = 0
     prompt_tokens: int = 0
     generation_tokens: int = 0

@@ -23,6 +23,7 @@ from glm_jax._src.engine.input_processor import InputProcessor, TokenIds
 from glm_jax._src.engine.progress_log import ProgressLog
 from glm_jax._src.engine.request import Request
 from glm_jax._src.engine.scheduler import Scheduler, Step
+from glm_jax._src.engine.tokens import Tokens
 
 if TYPE_CHECKING:
     import jax
@@ -91,10 +92,16 @@ class Engine:
 
     @classmethod
     def start(
-        cls, config: EngineConfig, *, mesh: jax.sharding.Mesh | None = None, processes: bool = False
+        cls,
+        config: EngineConfig,
+        *,
+        mesh: jax.sharding.Mesh | None = None,
+        processes: bool = False,
+        input_processor: InputProcessor | None = None,
     ) -> Engine:
         """Starts the ranks, which load and compile the model, and an engine on them."""
-        input_processor = InputProcessor(config) if config.node_rank == 0 else None
+        if input_processor is None and config.node_rank == 0:
+            input_processor = InputProcessor(config)
         ranks = distributed.start(config, mesh=mesh, processes=processes)
         try:
             return cls(config, ranks, input_processor=input_processor)
@@ -105,9 +112,13 @@ class Engine:
     def check_prompt(self, token_ids: TokenIds) -> np.ndarray:
         return self.input_processor.check_prompt(token_ids, self.max_model_len)
 
+    def prepare_prompt(self, token_ids: TokenIds) -> Tokens:
+        """Checks and hashes a prompt once, for any number of `submit` calls."""
+        return self.input_processor.prepare_prompt(token_ids, self.sizes)
+
     def submit(
         self,
-        token_ids: TokenIds,
+        token_ids: TokenIds | Tokens,
         params: SamplingParams,
         on_delta: Callable[[Delta], None],
         *,

@@ -2,15 +2,15 @@
 
 import dataclasses
 import numbers
-import secrets
-from collections.abc import Sequence
+import random
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from glm_jax._src.core.engine_config import EngineConfig
-from glm_jax._src.core.errors import CheckpointError, ContextLengthError, RequestError
+from glm_jax._src.core.errors import CheckpointError, ConfigError, ContextLengthError, RequestError
 from glm_jax._src.core.json_file import read_json_object
 from glm_jax._src.core.model_config import ModelConfig
 from glm_jax._src.core.plan import Sizes
@@ -43,7 +43,13 @@ class InputProcessor:
             Tokenizer(self.folder) if has_tokenizer else Tokenizer.placeholder(model.vocab_size)
         )
         self.vocab_limit = min(self.tokenizer.vocab_size, model.vocab_size)
-        self.defaults = _read_generation_config(self.folder / "generation_config.json")
+        overrides = config.override_generation_config or {}
+        self.defaults = _override(
+            _read_generation_config(self.folder / "generation_config.json"), overrides
+        )
+        # As in vLLM, the operator's maximum binds every request. The checkpoint's is a default.
+        self._reply_limit = overrides.get("max_new_tokens")
+        self._seeds = random.Random(config.seed)
         self.eos_token_ids = {*model.eos_token_ids, *self.defaults.stop_token_ids}
 
     def encode(self, text: str) -> list[int]:
@@ -76,12 +82,23 @@ class InputProcessor:
         self._check_ids("the prompt", [prompt.min(), prompt.max()])
         return prompt.astype(np.int32)
 
+    def prepare_prompt(self, token_ids: TokenIds, sizes: Sizes) -> Tokens:
+        return Tokens(
+            self.check_prompt(token_ids, sizes.max_model_len),
+            drafting=sizes.num_speculative_tokens > 0,
+            cacheable=self._config.enable_prefix_caching,
+        )
+
     def make_request(
-        self, token_ids: TokenIds, params: SamplingParams, sizes: Sizes, starts_in_reasoning: bool
+        self,
+        prompt: TokenIds | Tokens,
+        params: SamplingParams,
+        sizes: Sizes,
+        starts_in_reasoning: bool,
     ) -> Request:
-        prompt = self.check_prompt(token_ids, sizes.max_model_len)
+        tokens = prompt.fork() if isinstance(prompt, Tokens) else self.prepare_prompt(prompt, sizes)
         self.check_params(params)
-        params = self._resolve(params, sizes.max_model_len - len(prompt))
+        params = self._resolve(params, sizes.max_model_len - len(tokens))
         text = TextStream(
             self.tokenizer,
             params.stop,
@@ -89,11 +106,6 @@ class InputProcessor:
             include_stop=params.include_stop_str_in_output,
             skip_special_tokens=params.skip_special_tokens,
             starts_in_reasoning=starts_in_reasoning,
-        )
-        tokens = Tokens(
-            prompt,
-            drafting=sizes.num_speculative_tokens > 0,
-            cacheable=self._config.enable_prefix_caching,
         )
         return Request(
             tokens,
@@ -117,12 +129,13 @@ class InputProcessor:
         }
         values["top_k"] = max(values["top_k"], 0)
         values["top_p"] = max(values["top_p"], _SMALLEST_TOP_P)
+        room = min(room, self._reply_limit or room)
         max_tokens = min(_first_given(params.max_tokens, self.defaults.max_tokens, room), room)
         return dataclasses.replace(
             params,
             max_tokens=max_tokens,
             min_tokens=min(params.min_tokens, max_tokens),
-            seed=_first_given(params.seed, secrets.randbits(63)),
+            seed=self._seeds.getrandbits(63) if params.seed is None else params.seed,
             **values,
         )
 
@@ -137,6 +150,16 @@ class InputProcessor:
 
 def _first_given(*values: Any) -> Any:
     return next(value for value in values if value is not None)
+
+
+def _override(defaults: SamplingParams, overrides: Mapping[str, Any]) -> SamplingParams:
+    names = {name: name for name in _NEUTRAL} | {"max_new_tokens": "max_tokens"}
+    try:
+        if unknown := [key for key in overrides if key not in names]:
+            raise RequestError(f"it takes {', '.join(names)}; not {unknown[0]}")
+        return dataclasses.replace(defaults, **{names[key]: v for key, v in overrides.items()})
+    except RequestError as error:
+        raise ConfigError(f"--override-generation-config: {error}") from None
 
 
 def _read_generation_config(path: Path) -> SamplingParams:

@@ -1,13 +1,14 @@
 """One request: what it has produced so far, and whether a sampled token ends it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 import numpy as np
 
 from glm_jax._src.core.errors import GlmError
 from glm_jax._src.core.plan import Sampled, Scores
 from glm_jax._src.core.sampling_params import SamplingParams
-from glm_jax._src.engine.deltas import Delta, FinishReason, TokenLogprobs
+from glm_jax._src.engine.deltas import Delta, FinishReason
+from glm_jax._src.engine.logprobs import PromptLogprobs, entries
 from glm_jax._src.engine.tokens import Tokens
 from glm_jax._src.text.stream import TextStream
 
@@ -31,9 +32,10 @@ class Request:
         self.held_back_ids = sorted({*params.stop_token_ids, *eos_token_ids})
         # None until the request is first admitted.
         self.num_cached_tokens: int | None = None
+        self.admission_time = 0.0
         self._stop_ids = set(params.stop_token_ids if params.ignore_eos else self.held_back_ids)
         self._text = text
-        self._prompt_logprobs: list[TokenLogprobs | None] = [None]
+        self._prompt_logprobs = PromptLogprobs(tokens.prompt, params.prompt_logprobs or 0)
         self._wants_aux_states = wants_aux_states
         self._aux_states: list[np.ndarray] = []
         self._num_aux_rows = 0
@@ -54,9 +56,7 @@ class Request:
 
     def add_prompt_scores(self, start: int, scores: Scores) -> None:
         """Takes the scores of tokens `start + 1` onwards, less those from before a preemption."""
-        token_ids = self.tokens.prompt[start + 1 : start + 1 + len(scores.logprobs)].tolist()
-        entries = _logprobs(token_ids, scores, self.params.prompt_logprobs or 0)
-        self._prompt_logprobs += entries[len(self._prompt_logprobs) - start - 1 :]
+        self._prompt_logprobs.add(start + 1, scores)
 
     def add_aux_states(self, start: int, states: np.ndarray) -> None:
         self._aux_states.append(states[self._num_aux_rows - start :])
@@ -64,7 +64,9 @@ class Request:
 
     def accept(self, sampled: Sampled) -> Delta:
         """Appends a step's tokens up to the first that ends the request, and drops the rest."""
-        delta = Delta(num_cached_tokens=self.num_cached_tokens or 0)
+        delta = Delta(
+            num_cached_tokens=self.num_cached_tokens or 0, admission_time=self.admission_time
+        )
         if self.scores_prompt:
             delta.prompt_logprobs = self._prompt_logprobs
         for token_id in sampled.token_ids:
@@ -73,7 +75,7 @@ class Request:
                 self._finish(delta)
                 break
         if self.params.logprobs is not None:
-            delta.logprobs = _logprobs(delta.token_ids, sampled.scores, self.params.logprobs)
+            delta.logprobs = entries(delta.token_ids, sampled.scores, self.params.logprobs)
         return delta
 
     def cut_short(self, reason: FinishReason, error: GlmError | None = None) -> Delta:
@@ -102,14 +104,3 @@ class Request:
             delta.text += self._text.flush()
         if self._aux_states:
             delta.aux_hidden_states = np.concatenate(self._aux_states)[: len(self.tokens) - 1]
-
-
-def _logprobs(token_ids: Sequence[int], scores: Scores, num_top: int) -> list[TokenLogprobs]:
-    own = scores.logprobs.tolist()
-    if not num_top:
-        return [TokenLogprobs(*pair) for pair in zip(token_ids, own)]
-    ids, values = scores.top_ids[:, :num_top].tolist(), scores.top_logprobs[:, :num_top].tolist()
-    return [
-        TokenLogprobs(token_id, own[row], tuple(zip(ids[row], values[row])))
-        for row, token_id in enumerate(token_ids)
-    ]

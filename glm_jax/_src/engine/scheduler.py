@@ -6,6 +6,7 @@ can go to another request at once.
 """
 
 import dataclasses
+import time
 from collections import OrderedDict, deque
 
 import numpy as np
@@ -110,6 +111,7 @@ class Scheduler:
         return dataclasses.replace(
             self._counters,
             accepted_per_position=list(self._counters.accepted_per_position),
+            steps_by_size=list(self._counters.steps_by_size),
             num_running=len(self._running),
             num_waiting=len(self._waiting),
             pages_used=device.size - device.num_available,
@@ -135,6 +137,7 @@ class Scheduler:
     def commit(self, step: Step, result: StepResult) -> list[tuple[Request, Delta]]:
         """Takes in the result of the oldest unread step."""
         self._counters.steps += 1
+        generated_before = self._counters.generation_tokens
         deltas = []
         for run in step.decodes:
             if self._running.get(run.request) is run:
@@ -144,6 +147,10 @@ class Scheduler:
                 delta := self._commit_chunk(run, chunk, result)
             ):
                 deltas.append((run.request, delta))
+        num_tokens = sum(len(chunk.token_ids) for _, chunk in step.chunks)
+        num_tokens += self._counters.generation_tokens - generated_before
+        self._counters.step_tokens += num_tokens
+        self._counters.steps_by_size[max(num_tokens - 1, 0).bit_length()] += 1
         return deltas
 
     def _schedule_decodes(self, step: Step) -> None:
@@ -217,7 +224,7 @@ class Scheduler:
         if match.on_host:
             self._reload = Reload(run, deque(match.on_host))
         if request.num_cached_tokens is None:
-            request.num_cached_tokens = run.length
+            request.num_cached_tokens, request.admission_time = run.length, time.perf_counter()
             self._counters.prompt_tokens += num_tokens
             self._counters.prefix_cache_queries += num_tokens
             self._counters.prefix_cache_hits += num_on_device * PAGE_SIZE

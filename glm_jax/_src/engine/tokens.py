@@ -1,5 +1,6 @@
 """A request's tokens, and the keys under which their pages are cached."""
 
+import copy
 import hashlib
 
 import numpy as np
@@ -22,6 +23,12 @@ class Tokens:
         self._key_span = PAGE_SIZE + drafting
         self._cacheable = cacheable
         self.extend_keys()
+
+    def fork(self) -> "Tokens":
+        """Another sequence from the same start. It shares the prompt, and hashes nothing again."""
+        twin = copy.copy(self)
+        twin.generated, twin.keys = list(self.generated), list(self.keys)
+        return twin
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.generated)
