@@ -120,6 +120,6 @@ def _options(hint: Any, default: Any) -> dict[str, Any]:
     if typing.get_origin(hint) is Literal:
         choices = typing.get_args(hint)
         return {"choices": choices, "type": type(choices[0])}
-    if isinstance(hint, types.UnionType):
+    if typing.get_origin(hint) in (types.UnionType, typing.Union):
         hint = typing.get_args(hint)[0]
     return {"type": hint, "metavar": _METAVARS[hint]}
