@@ -214,7 +214,7 @@ class LLM:
                 _raise_if_engine_ended(delta)
                 if delta.error:
                     raise delta.error
-                yield delta
+                yield delta.unpacked()
                 if delta.finish_reason:
                     return
         finally:

@@ -1,23 +1,14 @@
 """What the engine hands to its callers: deltas of a request, and statistics."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import numpy as np
 
 from glm_jax._src.core.errors import GlmError
+from glm_jax._src.engine.logprobs import Logprobs, PromptLogprobs
 
 FinishReason = Literal["stop", "length", "abort", "error"]
-
-
-@dataclass(frozen=True, slots=True)
-class TokenLogprobs:
-    """A token's log-probability, and the likeliest (token id, log-probability) in its place."""
-
-    token_id: int
-    logprob: float
-    top: tuple[tuple[int, float], ...] = ()
 
 
 @dataclass(slots=True)
@@ -31,9 +22,9 @@ class Delta:
     token_ids: list[int] = field(default_factory=list)
     text: str = ""
     # One per token, if the request asked for them.
-    logprobs: list[TokenLogprobs] | None = None
+    logprobs: Logprobs | None = None
     # Whole, with the first token, if asked for. The first entry is None.
-    prompt_logprobs: Sequence[TokenLogprobs | None] | None = None
+    prompt_logprobs: PromptLogprobs | None = None
     # Whole, in the last delta: [every token but the last, layers, hidden].
     aux_hidden_states: np.ndarray | None = None
     # Prompt tokens that came from the prefix cache, on the device or the host.
@@ -45,6 +36,21 @@ class Delta:
     stop_reason: str | int | None = None
     # Set when `finish_reason` is "error".
     error: GlmError | None = None
+
+    def unpacked(self) -> "Delta":
+        """With its log-probabilities as plain lists, as `LLM.stream` hands them out."""
+        packed = {"logprobs": self.logprobs, "prompt_logprobs": self.prompt_logprobs}
+        lists: dict[str, Any] = {name: list(v) for name, v in packed.items() if v is not None}
+        return replace(self, **lists) if lists else self
+
+    def extend(self, later: "Delta") -> None:
+        """Takes in the next delta of the same request."""
+        self.token_ids += later.token_ids
+        self.text += later.text
+        if self.logprobs is not None and later.logprobs is not None:
+            self.logprobs.extend(later.logprobs)
+        self.aux_hidden_states, self.error = later.aux_hidden_states, later.error
+        self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
 
 
 @dataclass(slots=True)

@@ -1,68 +1,85 @@
-"""Turns a step's arrays of scores into the entries of a delta."""
+"""Log-probabilities, kept packed until they are read.
 
-import bisect
+As Python objects they would take ten times the memory, and making or freeing a few million of them
+would hold up every thread.
+"""
+
+import array
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from glm_jax._src.core.plan import Scores
-from glm_jax._src.engine.deltas import TokenLogprobs
-
-_ROWS_PER_PIECE = 256
 
 
-class PromptLogprobs(Sequence[TokenLogprobs | None]):
-    """An entry for each prompt token, None for the first.
+@dataclass(frozen=True, slots=True)
+class TokenLogprobs:
+    """A token's log-probability, and the likeliest (token id, log-probability) in its place."""
 
-    The scores stay arrays, and an entry is made as it is read: Python objects would take twenty
-    times the memory, and their making would hold up the engine's thread.
-    """
+    token_id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()
 
-    def __init__(self, prompt: np.ndarray, num_top: int) -> None:
-        self._prompt, self._num_top = prompt, num_top
-        self._chunks: list[Scores] = []
-        # Where each chunk starts in the prompt, and where the last ends.
-        self._bounds = [1]
 
-    def add(self, start: int, scores: Scores) -> None:
-        """Takes the scores of tokens `start` onwards, less those from before a preemption."""
-        rows = _rows(scores, slice(len(self) - start, None))
-        kept = (array[:, : self._num_top] if array.ndim == 2 else array for array in rows)
-        self._chunks.append(Scores(*(array.copy() for array in kept)))
-        self._bounds.append(len(self) + len(rows.logprobs))
+class Logprobs(Sequence[TokenLogprobs]):
+    """A row for each token: its id and log-probability, then the top ids, then their values."""
+
+    __slots__ = ("_values", "num_top")
+
+    def __init__(self, num_top: int) -> None:
+        self.num_top = num_top
+        self._values = array.array("d")
+
+    @staticmethod
+    def row_bytes(num_top: int) -> int:
+        return 8 * (2 + 2 * num_top)
+
+    def add(self, token_ids: Sequence[int] | np.ndarray, scores: Scores, skip: int = 0) -> None:
+        """Appends the tokens, whose scores start at row `skip`."""
+        rows, num_top = slice(skip, skip + len(token_ids)), self.num_top
+        columns: list[Any] = [token_ids, scores.logprobs[rows]]
+        if num_top:
+            columns += [scores.top_ids[rows, :num_top], scores.top_logprobs[rows, :num_top]]
+        self._values.frombytes(np.column_stack(columns).astype(np.float64).tobytes())
+
+    def extend(self, other: "Logprobs") -> None:
+        self._values += other._values
 
     def __len__(self) -> int:
-        return self._bounds[-1]
+        return 8 * len(self._values) // self.row_bytes(self.num_top)
 
-    def __getitem__(self, index):  # type: ignore[no-untyped-def]
+    def __getitem__(self, index: Any) -> Any:
         position = range(len(self))[index]
         if isinstance(position, range):
             return [self[i] for i in position]
-        chunk = bisect.bisect(self._bounds, position) - 1
-        return self._entries(chunk, position, 1)[0] if position else None
+        width = self.row_bytes(self.num_top) // 8
+        token_id, logprob, *top = self._values[position * width : (position + 1) * width]
+        pairs = zip(map(int, top[: self.num_top]), top[self.num_top :])
+        return TokenLogprobs(int(token_id), logprob, tuple(pairs))
+
+
+class PromptLogprobs(Sequence[TokenLogprobs | None]):
+    """An entry for each prompt token, None for the first."""
+
+    def __init__(self, prompt: np.ndarray, num_top: int) -> None:
+        self._prompt, self._scored = prompt, Logprobs(num_top)
+
+    def add(self, start: int, scores: Scores) -> None:
+        """Takes the scores of tokens `start` onwards, less those from before a preemption."""
+        new_ids = self._prompt[len(self) : start + len(scores.logprobs)]
+        self._scored.add(new_ids, scores, skip=len(self) - start)
+
+    def __len__(self) -> int:
+        return 1 + len(self._scored)
+
+    def __getitem__(self, index: Any) -> Any:
+        position = range(len(self))[index]
+        if isinstance(position, range):
+            return [self[i] for i in position]
+        return self._scored[position - 1] if position else None
 
     def __iter__(self) -> Iterator[TokenLogprobs | None]:
         yield None
-        for chunk, (start, end) in enumerate(zip(self._bounds, self._bounds[1:])):
-            for position in range(start, end, _ROWS_PER_PIECE):
-                yield from self._entries(chunk, position, min(_ROWS_PER_PIECE, end - position))
-
-    def _entries(self, chunk: int, position: int, count: int) -> list[TokenLogprobs]:
-        row = position - self._bounds[chunk]
-        scores = _rows(self._chunks[chunk], slice(row, row + count))
-        return entries(self._prompt[position : position + count].tolist(), scores, self._num_top)
-
-
-def entries(token_ids: Sequence[int], scores: Scores, num_top: int) -> list[TokenLogprobs]:
-    own = scores.logprobs.tolist()
-    if not num_top:
-        return [TokenLogprobs(*pair) for pair in zip(token_ids, own)]
-    ids, values = scores.top_ids[:, :num_top].tolist(), scores.top_logprobs[:, :num_top].tolist()
-    return [
-        TokenLogprobs(token_id, own[row], tuple(zip(ids[row], values[row])))
-        for row, token_id in enumerate(token_ids)
-    ]
-
-
-def _rows(scores: Scores, rows: slice) -> Scores:
-    return Scores(*(array[rows] for array in scores))
+        yield from self._scored

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from glm_jax._src.core.errors import GlmError
-from glm_jax._src.engine.deltas import Delta, FinishReason, TokenLogprobs
+from glm_jax._src.engine.deltas import Delta, FinishReason
+from glm_jax._src.engine.logprobs import TokenLogprobs
 from glm_jax._src.text.tokenizer import Tokenizer
 
 

@@ -8,7 +8,7 @@ from glm_jax._src.core.errors import GlmError
 from glm_jax._src.core.plan import Sampled, Scores
 from glm_jax._src.core.sampling_params import SamplingParams
 from glm_jax._src.engine.deltas import Delta, FinishReason
-from glm_jax._src.engine.logprobs import PromptLogprobs, entries
+from glm_jax._src.engine.logprobs import Logprobs, PromptLogprobs
 from glm_jax._src.engine.tokens import Tokens
 from glm_jax._src.text.stream import TextStream
 
@@ -75,7 +75,8 @@ class Request:
                 self._finish(delta)
                 break
         if self.params.logprobs is not None:
-            delta.logprobs = entries(delta.token_ids, sampled.scores, self.params.logprobs)
+            delta.logprobs = Logprobs(self.params.logprobs)
+            delta.logprobs.add(delta.token_ids, sampled.scores)
         return delta
 
     def cut_short(self, reason: FinishReason, error: GlmError | None = None) -> Delta:

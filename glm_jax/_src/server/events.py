@@ -26,16 +26,10 @@ class Event:
 
     @staticmethod
     def join(events: Sequence["Event"]) -> "Event":
-        """All of one choice's events as one."""
-        deltas = [event.delta for event in events]
-        scored = [delta.logprobs for delta in deltas if delta.logprobs is not None]
-        delta = dataclasses.replace(
-            deltas[-1],
-            token_ids=[token_id for delta in deltas for token_id in delta.token_ids],
-            text="".join(delta.text for delta in deltas),
-            logprobs=[entry for entries in scored for entry in entries] if scored else None,
-            prompt_logprobs=deltas[0].prompt_logprobs,
-        )
+        """All of one choice's events as one. It takes over the first one's delta."""
+        delta = events[0].delta
+        for event in events[1:]:
+            delta.extend(event.delta)
         reply = Reply.join(event.reply for event in events)
         return dataclasses.replace(events[-1], delta=delta, reply=reply, is_first=True)
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from glm_jax._src.core.errors import EngineError, GlmError
 from glm_jax._src.engine.deltas import Delta
 from glm_jax._src.engine.engine import Engine, RequestHandle
+from glm_jax._src.engine.logprobs import Logprobs
 from glm_jax._src.server.errors import ApiError
 from glm_jax._src.server.events import Choice, Event, Usage
 from glm_jax._src.server.limiter import Ticket
@@ -126,5 +127,5 @@ class Generation:
 def _without_tokens(delta: Delta) -> Delta:
     """For a request that only scores its prompt."""
     return dataclasses.replace(
-        delta, token_ids=[], text="", logprobs=[], finish_reason="length", stop_reason=None
+        delta, token_ids=[], text="", logprobs=Logprobs(0), finish_reason="length", stop_reason=None
     )

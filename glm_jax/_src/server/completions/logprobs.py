@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from glm_jax._src.engine.deltas import TokenLogprobs
+from glm_jax._src.engine.logprobs import TokenLogprobs
 from glm_jax._src.server.encoding import Json
 from glm_jax._src.text.tokenizer import Tokenizer
 
