@@ -16,9 +16,11 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import safetensors.numpy
 
 from glm_jax._src.weights import writer
 from glm_jax._src.weights.formats import Format
+from glm_jax._src.weights.shards import Checkpoint
 from tests.support import tiny_tokenizer
 
 TINY = {
@@ -111,6 +113,16 @@ def make_checkpoint(folder, recipe="bf16", *, seed=0, mtp=False, edit=None, **si
     generation = {key: config[key] for key in ("eos_token_id", "pad_token_id") if key in config}
     (folder / "generation_config.json").write_text(json.dumps(generation))
     return folder
+
+
+def move_mtp_layer_out_of_the_index(folder):
+    """As publishers do who add the layer to a quantized model afterwards."""
+    checkpoint, config = Checkpoint(folder), json.loads((folder / "config.json").read_text())
+    tensors = {name: checkpoint.read(name) for name in checkpoint.names_under("")}
+    layer = checkpoint.names_under(f"model.layers.{config['num_hidden_layers']}")
+    safetensors.numpy.save_file({n: tensors.pop(n) for n in layer}, folder / "mtp.safetensors")
+    total = sum(tensor.nbytes for tensor in tensors.values())
+    writer.write_checkpoint(folder, config, tensors, shard_bytes=total * 2 // 5)
 
 
 def make_config(recipe="bf16", *, mtp=False, **sizes):

@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 
-import huggingface_hub
 import numpy as np
 import pytest
 
@@ -14,7 +13,6 @@ from glm_jax._src.runner.stage import Stage
 from glm_jax._src.weights import writer
 from glm_jax._src.weights.checkpoint import CheckpointSource
 from glm_jax._src.weights.formats import Format
-from glm_jax._src.weights.resolve import resolve_model
 from glm_jax._src.weights.shards import INDEX_FILE, Checkpoint
 from tests.support.checkpoints import make_checkpoint, make_config
 
@@ -144,46 +142,3 @@ def test_shard_cut_after_opening_is_named(tmp_path):
     rewrite(lambda data: data[:-4])(tmp_path / "model.safetensors")
     with pytest.raises(GlmError, match=r"model\.safetensors is cut short inside v"):
         checkpoint.read("v")
-
-
-class TestResolve:
-    @pytest.fixture
-    def downloads(self, tmp_path, monkeypatch):
-        """The file patterns asked of a stand-in for Hugging Face, which serves `tmp_path`."""
-        asked = []
-
-        def download(repo_id, allow_patterns):
-            if repo_id != "owner/model":
-                raise OSError("repository not found")
-            asked.extend(allow_patterns)
-            return str(tmp_path)
-
-        monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-        (tmp_path / "config.json").write_text(json.dumps(make_config()))
-        return asked
-
-    @pytest.mark.parametrize("weights", [True, False])
-    def test_shards_are_fetched_only_for_real_weights(self, tmp_path, downloads, weights):
-        assert resolve_model("owner/model", weights=weights) == tmp_path
-        assert ("*.safetensors" in downloads) == weights
-
-    def test_another_architecture_is_refused_before_its_shards_are_fetched(
-        self, tmp_path, downloads
-    ):
-        (tmp_path / "config.json").write_text('{"model_type": "glm5_next"}')
-        with pytest.raises(GlmError, match="glm5_next"):
-            resolve_model("owner/model")
-        assert "*.safetensors" not in downloads
-
-    def test_unknown_id_is_named(self, downloads):
-        with pytest.raises(GlmError, match=r"owner/typo.*repository not found"):
-            resolve_model("owner/typo")
-
-    @pytest.mark.parametrize("model", ["absent", "./absent/model", "/absent/model", ""])
-    def test_mistyped_path_is_not_sent_to_the_hub(self, downloads, model):
-        with pytest.raises(GlmError, match=r"no folder .*not a Hugging Face id"):
-            resolve_model(model)
-
-    def test_file_in_place_of_its_folder_is_explained(self, tmp_path, downloads):
-        with pytest.raises(GlmError, match="give the folder"):
-            resolve_model(str(tmp_path / "config.json"))

@@ -17,7 +17,6 @@ _FIXED = {
     "hidden_act": "silu",
     "attention_bias": False,
     "mlp_bias": False,
-    "tie_word_embeddings": False,
     "rope_interleave": True,
     "indexer_rope_interleave": True,
     "scoring_func": "sigmoid",
@@ -25,6 +24,9 @@ _FIXED = {
     "n_group": 1,
     "topk_group": 1,
     "moe_layer_freq": 1,
+    "swiglu_limit": None,
+    "swiglu_alpha": None,
+    "llama_4_scaling": None,
 }
 # Where a key is given, those that it overrides are not read.
 _OVERRIDES = {

@@ -19,7 +19,7 @@ from glm_jax._src.engine.request import Request
 from glm_jax._src.engine.tokens import Tokens
 from glm_jax._src.text.stream import TextStream
 from glm_jax._src.text.tokenizer import Tokenizer
-from glm_jax._src.weights.resolve import resolve_model
+from glm_jax._src.weights.resolve import find_engine_model
 
 TokenIds = Sequence[int] | np.ndarray
 
@@ -33,7 +33,7 @@ class InputProcessor:
 
     def __init__(self, config: EngineConfig) -> None:
         self._config = config
-        self.folder = resolve_model(config.model, weights=False)
+        self.folder = find_engine_model(config).path
         model = ModelConfig.from_folder(self.folder)
         self.vocab_size = model.vocab_size
         has_tokenizer = (self.folder / "tokenizer.json").is_file()

@@ -148,12 +148,12 @@ class CheckpointSource:
 
     def _stored_expert_format(self, count: int) -> ExpertFormat:
         """The format of all of this layer's experts, or `dense` when they differ."""
-        dtypes = {
-            formats.find_values(self.checkpoint, f"{self.prefix}experts.{expert}.{name}").dtype
+        stored = {
+            formats.expert_format(self.checkpoint, f"{self.prefix}experts.{expert}.{name}")
             for expert in range(count)
             for name in _PROJECTIONS
         }
-        return "nvfp4" if dtypes == {"U8"} else "fp8" if dtypes == {"F8_E4M3"} else "dense"
+        return stored.pop() if len(stored) == 1 else "dense"
 
     def _load(
         self,

@@ -4,7 +4,8 @@ Published configs list their quantized modules wrongly or not at all; the tensor
 """
 
 import enum
-from typing import NamedTuple
+import math
+from typing import Literal, NamedTuple
 
 from glm_jax._src.core.errors import CheckpointError
 from glm_jax._src.weights.shards import Checkpoint, Tensor
@@ -17,6 +18,7 @@ FLOAT_TYPES = ("BF16", "F16", "F32")
 class Format(enum.Enum):
     DENSE = "dense"
     FP8_BLOCK = "FP8 by block"
+    FP8_CHANNEL = "FP8 by output channel"
     FP8_TENSOR = "FP8 by tensor"
     MODELOPT_NVFP4 = "ModelOpt NVFP4"
     COMPRESSED_TENSORS_NVFP4 = "compressed-tensors NVFP4"
@@ -38,7 +40,7 @@ class StoredMatrix(NamedTuple):
 
 def find_matrix(checkpoint: Checkpoint, name: str, shape: tuple[int, int]) -> StoredMatrix:
     """Finds the tensors of the module `name` and checks them against the config's `shape`."""
-    values = find_values(checkpoint, name)
+    values = _find_values(checkpoint, name)
     if values.dtype == "U8" or values.name.endswith("_packed"):
         return _find_nvfp4(checkpoint, name, values, shape)
     require(values, (*FLOAT_TYPES, "F8_E4M3"), shape)
@@ -47,7 +49,16 @@ def find_matrix(checkpoint: Checkpoint, name: str, shape: tuple[int, int]) -> St
     return StoredMatrix(Format.DENSE, values)
 
 
-def find_values(checkpoint: Checkpoint, name: str) -> Tensor:
+def expert_format(checkpoint: Checkpoint, name: str) -> Literal["nvfp4", "fp8", "dense"]:
+    """How the device can hold this expert. The FP8 kernels have no scale for each row."""
+    values = _find_values(checkpoint, name)
+    if values.dtype == "F8_E4M3" and len(values.shape) == 2:
+        by_channel = _find_fp8(checkpoint, name, values).format is Format.FP8_CHANNEL
+        return "dense" if by_channel else "fp8"
+    return "nvfp4" if values.dtype == "U8" else "dense"
+
+
+def _find_values(checkpoint: Checkpoint, name: str) -> Tensor:
     """The tensor that holds the weights of the module `name`, or their codes."""
     packed = f"{name}.weight_packed"
     if packed in checkpoint or f"{name}.weight_global_scale" in checkpoint:
@@ -94,7 +105,12 @@ def _find_fp8(checkpoint: Checkpoint, name: str, values: Tensor) -> StoredMatrix
             f"{name}.weight_scale_inv or {name}.weight_scale"
         )
     blocks = (-(-rows // FP8_TILE), -(-columns // FP8_TILE))
-    scales = require(checkpoint[found[0]], FLOAT_TYPES, blocks, (), (1,))
+    scales = require(
+        checkpoint[found[0]], FLOAT_TYPES, blocks, (rows, 1), (rows,), (), (1,), (1, 1)
+    )
     if scales.shape == blocks:
         return StoredMatrix(Format.FP8_BLOCK, values, scales, (FP8_TILE, FP8_TILE))
+    if math.prod(scales.shape) > 1:
+        by_row = scales._replace(shape=(rows, 1))
+        return StoredMatrix(Format.FP8_CHANNEL, values, by_row, (1, columns))
     return StoredMatrix(Format.FP8_TENSOR, values, scales, (rows, columns))

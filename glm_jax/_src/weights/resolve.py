@@ -1,52 +1,70 @@
 """Turns what a user gives as MODEL into a local folder."""
 
+import dataclasses
 import re
 from pathlib import Path
 
+from glm_jax._src.core.engine_config import EngineConfig
 from glm_jax._src.core.errors import CheckpointError
+from glm_jax._src.core.model_config import ModelConfig
+from glm_jax._src.weights.headers import ShardFolder
+from glm_jax._src.weights.shards import Checkpoint
 
 DEMO_MODEL = Path(__file__).resolve().parents[2] / "demo"
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_SMALL_FILES = ["*.json", "*.jinja"]
 
 
-def resolve_model(model: str | Path | None, *, weights: bool = True) -> Path:
-    """Returns the folder of `model`: a folder, a Hugging Face id, or None for the demo model.
+def find_model(
+    model: str | Path | None, revision: str | None = None, download_dir: str | None = None
+) -> ShardFolder:
+    """Finds a folder, a Hugging Face id, or for None the demo model. Downloads no shard.
 
-    With `weights=False` a download leaves out the shards, which dummy weights do not need.
+    `Checkpoint` takes the result, and downloads the shards when their data is first read.
     """
     if model is None:
-        return DEMO_MODEL
+        return ShardFolder(DEMO_MODEL)
+    if _is_hub_id(model):
+        from glm_jax._src.weights import hub  # Slow to import, and most runs start from a folder.
+
+        return hub.open_folder(str(model), revision, download_dir)
     path = Path(model).expanduser()
     if path.is_file():
         raise CheckpointError(f"{path} is a file; give the folder that holds config.json")
-    if model and path.is_dir():  # An empty string would mean the working directory.
-        if not (path / "config.json").exists():
-            raise CheckpointError(f"{path} holds no config.json, so it is not a checkpoint")
-        return path
-    if isinstance(model, Path) or not _HUB_ID.fullmatch(model):
+    if not (model and path.is_dir()):  # An empty string would mean the working directory.
         raise CheckpointError(
             f"there is no folder {str(model)!r}, and it is not a Hugging Face id (owner/name)"
         )
-    return _download(model, weights)
+    if not (path / "config.json").exists():
+        raise CheckpointError(f"{path} holds no config.json, so it is not a checkpoint")
+    return ShardFolder(path)
 
 
-def _download(repo_id: str, weights: bool) -> Path:
-    import huggingface_hub  # Slow to import, and most runs start from a folder.
+def find_engine_model(config: EngineConfig) -> ShardFolder:
+    return find_model(config.model, config.revision, config.download_dir)
 
-    from glm_jax._src.core.model_config import ModelConfig
 
-    def fetch(patterns: list[str]) -> Path:
-        try:
-            return Path(huggingface_hub.snapshot_download(repo_id, allow_patterns=patterns))
-        except Exception as error:  # The hub's own errors, its HTTP client's, and a full disk.
-            reason = " ".join(str(error).split()) or type(error).__name__
-            raise CheckpointError(
-                f"there is no folder {repo_id}, and Hugging Face did not supply it: {reason}"
-            ) from error
+def pin_revision(config: EngineConfig) -> EngineConfig:
+    """Names the commit, so that other processes get the same one as this."""
+    if not _is_hub_id(config.model):
+        return config
+    return dataclasses.replace(config, revision=find_engine_model(config).path.name)
 
-    folder = fetch(_SMALL_FILES)
-    # Refuse another architecture before fetching hundreds of gigabytes of it.
-    ModelConfig.from_folder(folder)
-    return fetch([*_SMALL_FILES, "*.safetensors"]) if weights else folder
+
+def resolve_model(
+    model: str | Path | None,
+    *,
+    weights: bool = True,
+    revision: str | None = None,
+    download_dir: str | None = None,
+) -> Path:
+    """The folder of `model`, with its shards downloaded unless `weights` is False."""
+    folder = find_model(model, revision, download_dir)
+    if weights and _is_hub_id(model):
+        ModelConfig.from_folder(folder.path)
+        Checkpoint(folder).fetch()
+    return folder.path
+
+
+def _is_hub_id(model: str | Path | None) -> bool:
+    return isinstance(model, str) and bool(_HUB_ID.fullmatch(model)) and not Path(model).exists()

@@ -5,68 +5,50 @@ against the process. So this reads the headers itself, and the data with plain p
 """
 
 import bisect
-import json
-import math
 import os
-import re
 import threading
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from glm_jax._src.core.errors import CheckpointError
 from glm_jax._src.core.json_file import read_json_object
+from glm_jax._src.weights import aliases
+from glm_jax._src.weights.headers import DTYPES, INDEX_FILE, ShardFolder, Tensor, read_headers
+from glm_jax._src.weights.quant_config import check_quantization
 
-INDEX_FILE = "model.safetensors.index.json"
+__all__ = ["DTYPES", "INDEX_FILE", "Checkpoint", "Tensor"]
 
-DTYPES: dict[str, np.dtype] = {
-    "F32": np.dtype(np.float32),
-    "F16": np.dtype(np.float16),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "U8": np.dtype(np.uint8),
-}
-
-_NUMBERED_SHARD = re.compile(r"(.*)-(\d+)-of-(\d+)\.safetensors")
-_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _SCRATCH_BYTES = 1 << 20  # Whole rows pass through this much memory when columns are cut out.
-
-
-class Tensor(NamedTuple):
-    """Where one tensor lies. `dtype` is the safetensors name, such as BF16."""
-
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    shard: Path
-    offset: int
+_MAX_LISTED = 8
 
 
 class Checkpoint:
-    """The tensors of a folder. Opening it proves that every shard is present and whole."""
+    """The tensors of a folder. Opening it reads no data, and proves that every shard is whole."""
 
-    def __init__(self, folder: str | Path):
-        self.folder = Path(folder)
-        self._tensors: dict[str, Tensor] = {}
-        shard_of = _read_index(self.folder)
-        shards = sorted(set(shard_of.values())) if shard_of else _list_shards(self.folder)
-        _require_present(self.folder, shards)
-        for shard in shards:
-            for tensor in _read_header(self.folder / shard):
-                if shard_of.get(tensor.name, shard) != shard:
-                    continue
-                first = self._tensors.setdefault(tensor.name, tensor)
-                if first is not tensor:
-                    raise CheckpointError(
-                        f"{tensor.name} is stored twice, in {first.shard} and {tensor.shard}"
-                    )
+    def __init__(self, folder: str | Path | ShardFolder):
+        self._shards = folder if isinstance(folder, ShardFolder) else ShardFolder(Path(folder))
+        self.folder = self._shards.path
+        config = read_json_object(self.folder / "config.json", optional=True)
+        check_quantization(self.folder, config)
+        layers = config.get("num_hidden_layers")
+        has_mtp = config.get("num_nextn_predict_layers") and isinstance(layers, int | float)
+        mtp_prefix = f"model.layers.{layers:.0f}." if has_mtp else None
+        self._tensors = read_headers(self._shards, mtp_prefix)
+        aliases.unstack_experts(self._tensors)
+        if config.get("tie_word_embeddings"):
+            aliases.tie_embeddings(self._tensors)
         self._names = sorted(self._tensors)
         self._descriptors: dict[Path, int] = {}
         self._open_lock = threading.Lock()
         weakref.finalize(self, _close_all, self._descriptors)
+
+    def fetch(self) -> None:
+        """Downloads the shards that are still on the Hub. The first read does so too."""
+        shards = {tensor.shard for tensor in self._tensors.values()}
+        self._shards.fetch(sorted(os.path.relpath(shard, self.folder) for shard in shards))
 
     def __len__(self) -> int:
         return len(self._tensors)
@@ -78,13 +60,33 @@ class Checkpoint:
         try:
             return self._tensors[name]
         except KeyError:
-            raise CheckpointError(f"the checkpoint {self.folder} lacks {name}") from None
+            raise CheckpointError(
+                f"the checkpoint {self.folder} lacks {name}. Its files are whole, but they are "
+                f"not the model of its config.json: {self._describe_nearest(name)}"
+            ) from None
 
-    def has_prefix(self, name: str) -> bool:
-        """Whether any tensor lies under the module `name`, such as `model.layers.78`."""
-        prefix = name.rstrip(".") + "."
-        at = bisect.bisect_left(self._names, prefix)
-        return at < len(self._names) and self._names[at].startswith(prefix)
+    def names_under(self, module: str) -> Iterator[str]:
+        """The tensors under a module such as `model.layers.78`, or all of them for ""."""
+        prefix = module and module.rstrip(".") + "."
+        for at in range(bisect.bisect_left(self._names, prefix), len(self._names)):
+            if not self._names[at].startswith(prefix):
+                return
+            yield self._names[at]
+
+    def has_prefix(self, module: str) -> bool:
+        return any(self.names_under(module))
+
+    def _describe_nearest(self, name: str) -> str:
+        """What the innermost module around `name` does hold."""
+        while name and not self.has_prefix(name):
+            name = name.rpartition(".")[0]
+        depth = name.count(".") + 1 if name else 0
+        parts = sorted({found.split(".")[depth] for found in self.names_under(name)})
+        if parts and all(part.isdecimal() for part in parts):
+            listed = f"{len(parts)} entries, from {min(parts, key=int)} to {max(parts, key=int)}"
+        else:
+            listed = ", ".join(parts[:_MAX_LISTED]) + ", ..." * (len(parts) > _MAX_LISTED)
+        return f"{name or 'the top level'} holds {listed or 'nothing'}"
 
     def read(self, name: str) -> np.ndarray:
         """Returns a whole tensor in its stored type."""
@@ -124,6 +126,8 @@ class Checkpoint:
     def _descriptor(self, shard: Path) -> int:
         with self._open_lock:
             if shard not in self._descriptors:
+                if not shard.exists():
+                    self.fetch()
                 self._descriptors[shard] = os.open(shard, os.O_RDONLY)
             return self._descriptors[shard]
 
@@ -131,74 +135,3 @@ class Checkpoint:
 def _close_all(descriptors: dict[Path, int]) -> None:
     for descriptor in descriptors.values():
         os.close(descriptor)
-
-
-def _read_index(folder: Path) -> dict[str, str]:
-    """Maps tensor names to shard files. Empty when the checkpoint has no index."""
-    path = folder / INDEX_FILE
-    if not path.exists():
-        return {}
-    shard_of = read_json_object(path).get("weight_map")
-    if not isinstance(shard_of, dict) or not all(isinstance(s, str) for s in shard_of.values()):
-        raise CheckpointError(f"{path} has no weight_map from tensor names to file names")
-    return shard_of
-
-
-def _list_shards(folder: Path) -> list[str]:
-    """The shards of a checkpoint without an index, with those that their numbering implies."""
-    shards = {path.name for path in folder.glob("[!.]*.safetensors")}
-    if not shards:
-        raise CheckpointError(
-            f"{folder} holds no .safetensors files; to run a config alone on random weights, "
-            "pass --load-format dummy"
-        )
-    if numbered := _NUMBERED_SHARD.fullmatch(min(shards)):
-        stem, first, total = numbered.groups()
-        if int(first) > 0:  # Shards counted from zero leave the last number open.
-            numbers = range(1, int(total) + 1)
-            shards |= {f"{stem}-{n:0{len(first)}}-of-{total}.safetensors" for n in numbers}
-    return sorted(shards)
-
-
-def _require_present(folder: Path, shards: list[str]) -> None:
-    missing = [shard for shard in shards if not (folder / shard).is_file()]
-    if missing:
-        others = f", and so are {len(missing) - 1} more" if len(missing) > 1 else ""
-        raise CheckpointError(f"the shard {folder / missing[0]} is missing{others}")
-
-
-def _read_header(shard: Path) -> list[Tensor]:
-    try:
-        with shard.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            start = file.read(8)
-            header_bytes = int.from_bytes(start, "little")
-            if start == b"version ":
-                raise CheckpointError(f"{shard} is a Git LFS pointer; run `git lfs pull`")
-            if header_bytes > _MAX_HEADER_BYTES:
-                raise CheckpointError(f"{shard} is not a safetensors file")
-            if 8 + header_bytes > size:
-                raise CheckpointError(f"{shard} is cut short: its {size} bytes end in the header")
-            header = file.read(header_bytes)
-    except OSError as error:
-        raise CheckpointError(f"cannot read {shard}: {error.strerror}") from error
-
-    data_start = 8 + header_bytes
-    try:
-        entries = json.loads(header)
-        entries.pop("__metadata__", None)
-        tensors = [_parse_entry(name, entry, shard, data_start) for name, entry in entries.items()]
-        needed = data_start + max((e["data_offsets"][1] for e in entries.values()), default=0)
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise CheckpointError(f"{shard} has a damaged header: {error}") from error
-    if size < needed:
-        raise CheckpointError(f"{shard} is cut short: it has {size} of {needed} bytes")
-    return tensors
-
-
-def _parse_entry(name: str, entry: dict[str, Any], shard: Path, data_start: int) -> Tensor:
-    dtype, shape, (begin, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
-    # A type that we cannot read is refused only if the model asks for that tensor.
-    if begin < 0 or (dtype in DTYPES and end - begin != math.prod(shape) * DTYPES[dtype].itemsize):
-        raise ValueError(f"{name} is {dtype} {list(shape)} but takes bytes {begin} to {end}")
-    return Tensor(name, dtype, shape, shard, data_start + begin)
