@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from glm_jax._src.core.errors import GlmError
     from glm_jax._src.core.sampling_params import SamplingParams
+    from glm_jax._src.core.structured_outputs import StructuredOutputsParams
     from glm_jax._src.llm import LLM
     from glm_jax._src.ops.comm.allreduce_norm import fused_allreduce_rms_norm
     from glm_jax._src.ops.comm.workspace import Workspace, WorkspaceUnavailable, max_deferred_tokens
@@ -16,6 +17,7 @@ __all__ = [
     "GlmError",
     "MoEOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
     "UnfinalizedMoEOutput",
     "Workspace",
     "WorkspaceUnavailable",
@@ -29,6 +31,7 @@ _MODULE_OF = {
     "GlmError": "core.errors",
     "MoEOutput": "ops.moe.output",
     "SamplingParams": "core.sampling_params",
+    "StructuredOutputsParams": "core.structured_outputs",
     "UnfinalizedMoEOutput": "ops.moe.output",
     "Workspace": "ops.comm.workspace",
     "WorkspaceUnavailable": "ops.comm.workspace",

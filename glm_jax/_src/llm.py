@@ -23,6 +23,8 @@ from glm_jax._src.engine.engine import Engine, RequestHandle
 from glm_jax._src.engine.input_processor import TokenIds
 from glm_jax._src.engine.outputs import RequestOutput, join_deltas
 from glm_jax._src.text.chat_template import ChatPrompt, ChatTemplate
+from glm_jax._src.text.grammar.compiler import ToolChoice
+from glm_jax._src.text.grammar.matcher import Grammar
 from glm_jax._src.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -39,6 +41,7 @@ class _Job(NamedTuple):
     token_ids: np.ndarray
     starts_in_reasoning: bool
     params: SamplingParams
+    grammar: Grammar | None
 
 
 class LLM:
@@ -83,27 +86,7 @@ class LLM:
 
         An invalid prompt raises before any runs. One that fails later has its `error` set.
         """
-        jobs = self._prepare_all(prompts, sampling_params)
-        arrivals: queue.SimpleQueue[tuple[int, Delta]] = queue.SimpleQueue()
-        deltas: list[list[Delta]] = [[] for _ in jobs]
-        handles = []
-        try:
-            for index, job in enumerate(jobs):
-                handles.append(self._submit(job, lambda delta, i=index: arrivals.put((i, delta))))
-            with _ProgressBar(len(jobs), visible=use_tqdm and len(jobs) > 1) as progress:
-                while progress.num_open:
-                    index, delta = arrivals.get()
-                    _raise_if_engine_ended(delta)
-                    deltas[index].append(delta)
-                    progress.add(delta)
-        except BaseException:
-            for handle in handles:
-                handle.abort()
-            raise
-        return [
-            join_deltas(job.text, job.token_ids.tolist(), parts, self._engine.tokenizer)
-            for job, parts in zip(jobs, deltas)
-        ]
+        return self._run(self._prepare_all(prompts, sampling_params), use_tqdm)
 
     def chat(
         self,
@@ -111,10 +94,15 @@ class LLM:
         sampling_params: Params = None,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: ToolChoice = None,
+        parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
-        """`generate` for one conversation or many, through the checkpoint's chat template."""
+        """`generate` for one conversation or many, through the checkpoint's chat template.
+
+        `tool_choice`, `parallel_tool_calls` and a tool's `strict` are as in OpenAI's API.
+        """
         if isinstance(messages, str | Mapping) or not messages:
             raise RequestError("messages must be a list of messages, or a list of such lists")
         conversations: Any = [messages] if isinstance(messages[0], Mapping) else messages
@@ -122,7 +110,14 @@ class LLM:
             self.encode_chat(conversation, tools=tools, chat_template_kwargs=chat_template_kwargs)
             for conversation in conversations
         ]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+        jobs = self._prepare_all(
+            prompts,
+            sampling_params,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+        )
+        return self._run(jobs, use_tqdm)
 
     def encode_chat(
         self,
@@ -165,7 +160,7 @@ class LLM:
     def _chat_template(self) -> ChatTemplate:
         return ChatTemplate(self._engine.folder, self._engine.tokenizer)
 
-    def _prepare_all(self, prompts: Any, params: Params) -> list[_Job]:
+    def _prepare_all(self, prompts: Any, params: Params, **tool_use: Any) -> list[_Job]:
         if hasattr(prompts, "__array__"):
             prompts = np.asarray(prompts)
         elif isinstance(prompts, Iterable) and not isinstance(prompts, str | Mapping):
@@ -180,14 +175,14 @@ class LLM:
         jobs = []
         for index, pair in enumerate(zip(prompts, params)):
             try:
-                jobs.append(self._prepare(*pair))
+                jobs.append(self._prepare(*pair, **tool_use))
             except RequestError as error:
                 if len(prompts) == 1:
                     raise
                 raise type(error)(f"prompt {index}: {error}") from None
         return jobs
 
-    def _prepare(self, prompt: Any, params: SamplingParams) -> _Job:
+    def _prepare(self, prompt: Any, params: SamplingParams, **tool_use: Any) -> _Job:
         if not isinstance(params, SamplingParams):
             raise RequestError(f"sampling_params must be SamplingParams, not {params!r:.80}")
         if isinstance(prompt, Mapping):
@@ -197,12 +192,40 @@ class LLM:
             text, prompt = prompt, self._engine.input_processor.encode(prompt)
         elif isinstance(prompt, ChatPrompt):
             prompt, starts_in_reasoning = prompt.token_ids, prompt.starts_in_reasoning
-        self._engine.input_processor.check_params(params)
-        return _Job(text, self._engine.check_prompt(prompt), starts_in_reasoning, params)
+        processor = self._engine.input_processor
+        grammar = processor.grammars.compile(params.structured_outputs, **tool_use)
+        processor.check_params(params, grammar)
+        return _Job(text, self._engine.check_prompt(prompt), starts_in_reasoning, params, grammar)
+
+    def _run(self, jobs: list[_Job], use_tqdm: bool) -> list[RequestOutput]:
+        arrivals: queue.SimpleQueue[tuple[int, Delta]] = queue.SimpleQueue()
+        deltas: list[list[Delta]] = [[] for _ in jobs]
+        handles = []
+        try:
+            for index, job in enumerate(jobs):
+                handles.append(self._submit(job, lambda delta, i=index: arrivals.put((i, delta))))
+            with _ProgressBar(len(jobs), visible=use_tqdm and len(jobs) > 1) as progress:
+                while progress.num_open:
+                    index, delta = arrivals.get()
+                    _raise_if_engine_ended(delta)
+                    deltas[index].append(delta)
+                    progress.add(delta)
+        except BaseException:
+            for handle in handles:
+                handle.abort()
+            raise
+        return [
+            join_deltas(job.text, job.token_ids.tolist(), parts, self._engine.tokenizer)
+            for job, parts in zip(jobs, deltas)
+        ]
 
     def _submit(self, job: _Job, on_delta: Callable[..., None]) -> RequestHandle:
         return self._engine.submit(
-            job.token_ids, job.params, on_delta, starts_in_reasoning=job.starts_in_reasoning
+            job.token_ids,
+            job.params,
+            on_delta,
+            starts_in_reasoning=job.starts_in_reasoning,
+            grammar=job.grammar,
         )
 
     def _stream(self, job: _Job) -> Iterator[Delta]:

@@ -58,6 +58,9 @@ class ScriptedRunner:
                 prompt_scores[chunk.slot] = _scores(following)
         return SimpleNamespace(result=lambda: self._wait(StepResult(sampled, prompt_scores, {})))
 
+    def post_masks(self, masks):
+        """The script pays no heed to masks. One that breaks its grammar fails its request."""
+
     def _sample(self, slot, count):
         state = self._slots[slot]
         ids = (self.script[state.position : state.position + count] + [self.eos_id] * count)[:count]

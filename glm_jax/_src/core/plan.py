@@ -86,6 +86,28 @@ class StepPlan:
     page_writes: Sequence[PageWrite] = ()
     decodes: Sequence[int] = ()
     chunks: Sequence[Chunk] = ()
+    # Unless 0, the step waits for the `TokenMasks` with this ticket before it samples.
+    mask_ticket: int = 0
+
+
+class TokenMasks(NamedTuple):
+    """The tokens that a step may sample. They follow its plan, since they need the step before.
+
+    Tickets count the constrained steps from 1, and start again after `MAX_TICKET`.
+    """
+
+    ticket: int
+    # int32 [n, mask_words]; bit t % 32 of word t // 32 allows token t.
+    masks: np.ndarray
+    # [requests, 1 + drafts], decodes then chunks: each sampling row's index into `masks`.
+    rows: np.ndarray
+
+
+MAX_TICKET = 1 << 30
+
+
+def mask_words(vocab_size: int) -> int:
+    return -(-vocab_size // 32)
 
 
 class Scores(NamedTuple):
@@ -109,6 +131,8 @@ class Sampled:
     scores: Scores
     # False when the logits held NaN or infinity. The tokens are then junk.
     finite: bool
+    # What the slot's next decode will verify.
+    drafts: Sequence[int] = ()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf, SkipVal
 from pydantic_core import PydanticKnownError
 
 from glm_jax._src.core.errors import RequestError
+from glm_jax._src.core.structured_outputs import StructuredOutputsParams
 
 MAX_LOGPROBS = 20
 
@@ -72,6 +73,7 @@ class SamplingParams:
     # None reports nothing, 0 the token's own log-probability, n the n likeliest beside it.
     logprobs: _NumLogprobs | None = None
     prompt_logprobs: _NumLogprobs | None = None
+    structured_outputs: InstanceOf[StructuredOutputsParams] | None = None
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

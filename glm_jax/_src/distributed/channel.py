@@ -34,9 +34,10 @@ class Message(enum.Enum):
     FINISHED = b"b"
     # Sent every second, with whether the rank has loaded.
     HEARTBEAT = b"p"
-    # From rank 0. WELCOME and CALL are pickled.
+    # From rank 0. WELCOME, CALL and MASKS are pickled.
     WELCOME = b"w"
     CALL = b"c"
+    MASKS = b"m"
     STOP = b"s"
     ABORT = b"a"
 

@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from multiprocessing import AuthenticationError
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from glm_jax._src.core.engine_config import EngineConfig
 from glm_jax._src.core.errors import RankError
@@ -58,6 +58,7 @@ class _Follower:
         self.rank = info.host * devices.ranks_per_host(self._job.config) + info.index_on_host
         self._children: list[subprocess.Popen[bytes]] = []
         self._calls: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._masks: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._reporting = threading.Lock()
         self._loaded = self._finished = False
 
@@ -90,10 +91,16 @@ class _Follower:
         grid = devices.join_grid(config, self.rank, job.coordinator)
         runner = pickle.loads(job.make_runner)(config, grid)
         self._loaded = True
+        threading.Thread(target=self._post_masks, args=[runner], name="masks", daemon=True).start()
         while (call := self._calls.get()) is not None:
             process.invoke(runner, *pickle.loads(call))
         process.close_runner(runner)
         devices.leave_grid()
+
+    def _post_masks(self, runner: Any) -> None:
+        """The main thread may be inside the launch of the step that waits for them."""
+        while True:
+            runner.post_masks(pickle.loads(self._masks.get()))
 
     def _start_child(self, index: int) -> None:
         child = process.spawn(dataclasses.replace(self._info, index_on_host=index))
@@ -122,6 +129,8 @@ class _Follower:
             kind, body = self._channel.receive()
             if kind in (Message.CALL, Message.STOP):
                 self._calls.put(body if kind is Message.CALL else None)
+            elif kind is Message.MASKS:
+                self._masks.put(body)
             elif kind is Message.ABORT:
                 self._exit(*json.loads(body))
             elif self._finished:

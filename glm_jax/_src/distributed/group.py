@@ -11,6 +11,7 @@ import numpy as np
 
 from glm_jax._src.core.engine_config import EngineConfig
 from glm_jax._src.core.errors import ConfigError, GlmError
+from glm_jax._src.core.plan import TokenMasks
 from glm_jax._src.distributed import devices, process
 from glm_jax._src.distributed.channel import Message
 from glm_jax._src.distributed.follower import follow
@@ -39,6 +40,12 @@ class RankGroup:
             self.check()
             self._followers.send(Message.CALL, pickle.dumps((target, args), protocol=5))
         return process.invoke(self.runner, target, args)
+
+    def post_masks(self, masks: TokenMasks) -> None:
+        """Unlike a call, this does not queue behind the launch of the step that waits for it."""
+        if self._followers is not None:
+            self._followers.send(Message.MASKS, pickle.dumps(masks, protocol=5))
+        self.runner.post_masks(masks)
 
     def check(self) -> None:
         """Raises RankError once a rank has died or failed."""

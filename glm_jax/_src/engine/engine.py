@@ -16,14 +16,16 @@ import numpy as np
 from glm_jax._src import distributed
 from glm_jax._src.core.engine_config import EngineConfig
 from glm_jax._src.core.errors import EngineError, GlmError
-from glm_jax._src.core.plan import Sizes
+from glm_jax._src.core.plan import MAX_TICKET, Sizes
 from glm_jax._src.core.sampling_params import SamplingParams
 from glm_jax._src.engine.deltas import Delta, EngineStats
 from glm_jax._src.engine.input_processor import InputProcessor, TokenIds
+from glm_jax._src.engine.launch_thread import LaunchThread
 from glm_jax._src.engine.progress_log import ProgressLog
 from glm_jax._src.engine.request import Request
 from glm_jax._src.engine.scheduler import Scheduler, Step
 from glm_jax._src.engine.tokens import Tokens
+from glm_jax._src.text.grammar.matcher import Grammar
 
 if TYPE_CHECKING:
     import jax
@@ -86,6 +88,8 @@ class Engine:
         self._listeners: dict[Request, Callable[[Delta], None]] = {}
         self._stopping = threading.Event()
         self._closed = False
+        self._mask_ticket = 0
+        self._launch_thread = LaunchThread()
         self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
         self._thread.start()
         threading.Thread(target=self._watch, name="engine-watchdog", daemon=True).start()
@@ -123,13 +127,15 @@ class Engine:
         on_delta: Callable[[Delta], None],
         *,
         starts_in_reasoning: bool = False,
+        grammar: Grammar | None = None,
     ) -> RequestHandle:
         """Queues a request, or raises if it is invalid.
 
-        `on_delta` runs on one of the engine's threads, so it must return quickly.
+        `on_delta` runs on one of the engine's threads, so it must return quickly. `grammar` comes
+        from `input_processor.grammars`, and takes the place of `params.structured_outputs`.
         """
         request = self.input_processor.make_request(
-            token_ids, params, self.sizes, starts_in_reasoning
+            token_ids, params, self.sizes, starts_in_reasoning, grammar
         )
         with self._lock:
             self._require_running()
@@ -220,6 +226,8 @@ class Engine:
             self._run_steps()
         except BaseException as error:
             self._fail(self.ranks.blame(error))
+        finally:
+            self._launch_thread.stop()
 
     def _run_steps(self) -> None:
         unread: tuple[Step, Any] | None = None
@@ -232,21 +240,36 @@ class Engine:
             self._busy_since = time.monotonic()
             if self._stopping.is_set():
                 break
-            # The next step is queued on the device before this thread waits for the current one.
-            launched = self._launch(self.scheduler.schedule())
-            if unread is not None:
-                step, pending = unread
-                for request, delta in self.scheduler.commit(step, pending.result()):
-                    self._deliver(request, delta)
-            unread = launched
+            step = self.scheduler.schedule()
+            if step.moves:
+                self.ranks.call("move_pages", step.moves)
+            advance = self._advance_with_masks if step.is_constrained else self._advance
+            pending = advance(step, unread)
+            unread = None if pending is None else (step, pending)
         if unread is not None and self.failure is None:
             unread[1].result()
 
-    def _launch(self, step: Step) -> tuple[Step, Any] | None:
-        if step.moves:
-            self.ranks.call("move_pages", step.moves)
+    def _advance(self, step: Step, unread: tuple[Step, Any] | None) -> Any:
+        """Queues `step` on the device, and only then waits for the step before it."""
         plan = step.plan()
-        return None if plan is None else (step, self.ranks.call("launch", plan))
+        pending = None if plan is None else self.ranks.call("launch", plan)
+        for request, delta in self._commit(unread):
+            self._deliver(request, delta)
+        return pending
+
+    def _advance_with_masks(self, step: Step, unread: tuple[Step, Any] | None) -> Any:
+        """As `_advance`. The masks need the step before, and are made while `step` runs."""
+        self._mask_ticket = self._mask_ticket % MAX_TICKET + 1
+        plan = step.plan(self._mask_ticket)
+        launch = self._launch_thread.submit(lambda: self.ranks.call("launch", plan))
+        deltas = self._commit(unread)
+        self.ranks.post_masks(self.scheduler.token_masks(step, self._mask_ticket))
+        for request, delta in deltas:
+            self._deliver(request, delta)
+        return launch.result()
+
+    def _commit(self, unread: tuple[Step, Any] | None) -> list[tuple[Request, Delta]]:
+        return [] if unread is None else self.scheduler.commit(unread[0], unread[1].result())
 
     def _deliver(self, request: Request, delta: Delta) -> None:
         with self._lock:

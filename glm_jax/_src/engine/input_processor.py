@@ -17,6 +17,8 @@ from glm_jax._src.core.plan import Sizes
 from glm_jax._src.core.sampling_params import SamplingParams
 from glm_jax._src.engine.request import Request
 from glm_jax._src.engine.tokens import Tokens
+from glm_jax._src.text.grammar.compiler import GrammarCompiler
+from glm_jax._src.text.grammar.matcher import Grammar, Matcher
 from glm_jax._src.text.stream import TextStream
 from glm_jax._src.text.tokenizer import Tokenizer
 from glm_jax._src.weights.resolve import find_engine_model
@@ -51,6 +53,9 @@ class InputProcessor:
         self._reply_limit = overrides.get("max_new_tokens")
         self._seeds = random.Random(config.seed)
         self.eos_token_ids = {*model.eos_token_ids, *self.defaults.stop_token_ids}
+        self.grammars = GrammarCompiler(self.tokenizer, model.vocab_size, self.eos_token_ids)
+        if has_tokenizer:
+            self.grammars.prepare_in_background()
 
     def encode(self, text: str) -> list[int]:
         self.require_tokenizer("a text prompt")
@@ -95,9 +100,11 @@ class InputProcessor:
         params: SamplingParams,
         sizes: Sizes,
         starts_in_reasoning: bool,
+        grammar: Grammar | None = None,
     ) -> Request:
         tokens = prompt.fork() if isinstance(prompt, Tokens) else self.prepare_prompt(prompt, sizes)
-        self.check_params(params)
+        grammar = grammar or self.grammars.compile(params.structured_outputs)
+        self.check_params(params, grammar)
         params = self._resolve(params, sizes.max_model_len - len(tokens))
         text = TextStream(
             self.tokenizer,
@@ -113,13 +120,23 @@ class InputProcessor:
             eos_token_ids=self.eos_token_ids,
             text=text if self._has_text else None,
             wants_aux_states=bool(self._config.aux_hidden_state_layers),
+            matcher=grammar and Matcher(grammar, starts_in_reasoning),
         )
 
-    def check_params(self, params: SamplingParams) -> None:
+    def check_params(self, params: SamplingParams, grammar: Grammar | None = None) -> None:
         self._check_ids("logit_bias", list(params.logit_bias or ()))
         self._check_ids("stop_token_ids", params.stop_token_ids)
         if params.stop:
             self.require_tokenizer("a stop string")
+        if grammar is not None and grammar.start is not None:
+            self.require_tokenizer("a constrained reply")
+            for name, value in (
+                ("min_tokens", params.min_tokens),
+                ("ignore_eos", params.ignore_eos),
+                ("--synthetic-acceptance-length", self._config.synthetic_acceptance_length),
+            ):
+                if value:
+                    raise RequestError(f"{name} does not go with a constraint on the reply")
 
     def _resolve(self, params: SamplingParams, room: int) -> SamplingParams:
         """Leaves no sampling setting None, and no more than `room` tokens to generate."""
@@ -136,6 +153,8 @@ class InputProcessor:
             max_tokens=max_tokens,
             min_tokens=min(params.min_tokens, max_tokens),
             seed=self._seeds.getrandbits(63) if params.seed is None else params.seed,
+            # Compiled by now, and of no use to the ranks.
+            structured_outputs=None,
             **values,
         )
 

@@ -10,6 +10,7 @@ from glm_jax._src.core.sampling_params import SamplingParams
 from glm_jax._src.engine.deltas import Delta, FinishReason
 from glm_jax._src.engine.logprobs import Logprobs, PromptLogprobs
 from glm_jax._src.engine.tokens import Tokens
+from glm_jax._src.text.grammar.matcher import Matcher
 from glm_jax._src.text.stream import TextStream
 
 
@@ -24,10 +25,12 @@ class Request:
         eos_token_ids: Collection[int] = (),
         text: TextStream | None = None,
         wants_aux_states: bool = False,
+        matcher: Matcher | None = None,
     ) -> None:
         assert params.max_tokens is not None
         self.tokens = tokens
         self.params = params
+        self.matcher = matcher
         self.max_tokens = params.max_tokens
         self.held_back_ids = sorted({*params.stop_token_ids, *eos_token_ids})
         # None until the request is first admitted.
@@ -85,6 +88,9 @@ class Request:
         return Delta(num_cached_tokens=cached, finish_reason=reason, error=error)
 
     def _append(self, token_id: int, delta: Delta) -> None:
+        if self.matcher and (error := self.matcher.advance(token_id)):
+            delta.finish_reason, delta.error = "error", error
+            return
         generated = self.tokens.generated
         generated.append(token_id)
         delta.token_ids.append(token_id)

@@ -8,16 +8,27 @@ can go to another request at once.
 import dataclasses
 import time
 from collections import OrderedDict, deque
+from collections.abc import Sequence
 
 import numpy as np
 
 from glm_jax._src.core.errors import GlmError
 from glm_jax._src.core.model_config import PAGE_SIZE
 from glm_jax._src.core.page_moves import PageMoves
-from glm_jax._src.core.plan import Admission, Chunk, PageWrite, Sampled, Sizes, StepPlan, StepResult
+from glm_jax._src.core.plan import (
+    Admission,
+    Chunk,
+    PageWrite,
+    Sampled,
+    Sizes,
+    StepPlan,
+    StepResult,
+    TokenMasks,
+)
 from glm_jax._src.engine.deltas import Delta, EngineStats
 from glm_jax._src.engine.prefix_cache import Match, PrefixCache
 from glm_jax._src.engine.request import Request
+from glm_jax._src.text.grammar.matcher import make_masks
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -37,6 +48,8 @@ class RunningRequest:
     num_written: int = 0
     # Launched steps that sample for this run and have not been read.
     num_unread: int = 0
+    # Of the last step that was read.
+    drafts: Sequence[int] = ()
 
     @property
     def prefill_left(self) -> int:
@@ -62,11 +75,21 @@ class Step:
     chunks: list[tuple[RunningRequest, Chunk]] = dataclasses.field(default_factory=list)
     moves: PageMoves = dataclasses.field(default_factory=PageMoves)
 
-    def plan(self) -> StepPlan | None:
+    @property
+    def samplers(self) -> list[RunningRequest | None]:
+        """The runs in the plan's order, with None for a chunk that samples nothing."""
+        ends = [run if chunk.next_token is None else None for run, chunk in self.chunks]
+        return [*self.decodes, *ends]
+
+    @property
+    def is_constrained(self) -> bool:
+        return any(run and run.request.matcher for run in self.samplers)
+
+    def plan(self, mask_ticket: int = 0) -> StepPlan | None:
         if not self.decodes and not self.chunks:
             return None
         decodes, chunks = [run.slot for run in self.decodes], [chunk for _, chunk in self.chunks]
-        return StepPlan(self.admissions, self.page_writes, decodes, chunks)
+        return StepPlan(self.admissions, self.page_writes, decodes, chunks, mask_ticket)
 
 
 class Scheduler:
@@ -152,6 +175,16 @@ class Scheduler:
         self._counters.step_tokens += num_tokens
         self._counters.steps_by_size[max(num_tokens - 1, 0).bit_length()] += 1
         return deltas
+
+    def token_masks(self, step: Step, ticket: int) -> TokenMasks:
+        """The masks of `step`. Every step before it must have been committed."""
+        requests = [
+            (run.request.matcher, run.drafts)
+            if run and run.request.matcher and self._running.get(run.request) is run
+            else None
+            for run in step.samplers
+        ]
+        return TokenMasks(ticket, *make_masks(requests, self._decode_width))
 
     def _schedule_decodes(self, step: Step) -> None:
         for request, run in list(self._running.items()):
@@ -315,6 +348,7 @@ class Scheduler:
         if not sampled.finite:
             return self._fail_on_nan(run)
         run.num_unread -= 1
+        run.drafts = sampled.drafts
         tokens = run.request.tokens
         delta = run.request.accept(sampled)
         self._counters.generation_tokens += len(delta.token_ids)

@@ -1,0 +1,1 @@
+"""Constrained decoding: from a schema, regex or tool list to masks over the vocabulary."""
