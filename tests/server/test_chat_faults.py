@@ -1,6 +1,8 @@
 """Faults in parsing and templating that broke agents on other servers, under each template."""
 
 import json
+import select
+import socket
 
 import pytest
 
@@ -111,6 +113,61 @@ def test_reply_that_never_closes_its_reasoning_still_has_content(server):
     assert reply_to(server, "9") == ("9", "9", [], "stop")
 
 
+@pytest.mark.parametrize(
+    "damaged",
+    [
+        "<tool_call>edit<arg_key>id</arg_key>x</arg_value></tool_call>",
+        "<tool_call>edit<arg_key>id</arg_key><arg_value>x</tool_call>",
+    ],
+)
+def test_call_with_a_tag_missing_keeps_its_value(server, damaged):
+    edit = ("edit", {"id": "x"})
+    assert reply_to(server, f"</think>{damaged}") == ("", "", [edit], "tool_calls")
+    assert reply_to(server, f"</think>{damaged}{call('list_jobs')}")[2] == [edit, ("list_jobs", {})]
+
+
+@pytest.mark.parametrize(
+    ("output", "reasoning", "content"),
+    [
+        ("x</think>y<think>z", "xz", "yz"),
+        ("x</think>y<think>z</think>w", "xz", "yw"),
+        ("x</think>y</think><arg_key>z<tool_response>", "x", "yz"),
+        ("x</think>use <tool_call> to call", "x", "use  to call"),
+    ],
+)
+def test_tag_token_never_appears_in_content(server, output, reasoning, content):
+    assert reply_to(server, output) == (reasoning, content, [], "stop")
+
+
+def test_call_tag_in_reasoning_with_no_call_after_it_stays_reasoning(server):
+    thoughts = "I could write <tool_call> here, but no."
+    assert reply_to(server, f"{thoughts}</think>9") == (thoughts, "9", [], "stop")
+
+
+@pytest.mark.parametrize("tools", [TOOLS, []])
+def test_call_to_an_undeclared_name_is_a_call(server, tools):
+    reply = reply_to(server, "</think>" + call("Edit", n=1), tools=tools)
+    assert reply == ("", "", [("Edit", {"n": "1"})], "tool_calls")
+
+
+def test_call_cut_at_any_token_is_accepted_back(server):
+    server.script("</think>" + call("edit", n=12, id='é"r'), 6)
+    seen = set()
+    for max_tokens in range(1, len(server.runner.script)):
+        message = server.chat(tools=TOOLS, max_tokens=max_tokens).json()["choices"][0]["message"]
+        prompt = server.prompt_of([*HELLO, message, {"role": "tool", "content": "?"}], tools=TOOLS)
+        seen.update(call["function"]["arguments"] for call in message.get("tool_calls", ()))
+    assert {"", '{"n": ', '{"n": 12, "id": "é'} <= seen
+    assert call("edit", n=12, id='é"r') in server.tokenizer.decode(prompt)
+
+
+def test_reasoning_tokens_are_counted(server):
+    for output, count in [("abé</think>cd", 4), ("ab" + call("edit"), 2), ("</think>cd", 0)]:
+        server.script(output)
+        usage = server.chat(tools=TOOLS, n=2).json()["usage"]
+        assert usage["completion_tokens_details"] == {"reasoning_tokens": 2 * count}
+
+
 def history(arguments="{}", result="3 passed", content=None):
     past_call = {"id": "c", "function": {"name": "list_jobs", "arguments": arguments}}
     return [
@@ -133,7 +190,7 @@ def test_null_content_and_empty_arguments_render_alike(server):
     assert "None" not in server.tokenizer.decode(first)
 
 
-@pytest.mark.parametrize("arguments", ['{"a":', "[1]"])
+@pytest.mark.parametrize("arguments", ["{a: 1}", "[1]"])
 def test_broken_arguments_in_history_are_refused(server, arguments):
     response = server.chat(history(arguments))
     assert response.status_code == 400
@@ -180,3 +237,44 @@ def test_reasoning_effort_and_kwargs_reach_the_template(start_server):
     kept = server.prompt_of(past, chat_template_kwargs={"clear_thinking": False})
     assert "because" in server.tokenizer.decode(kept)
     assert kept == server.prompt_of(past, thinking={"clear_thinking": False})
+    high = server.prompt_of(reasoning={"effort": "high"})
+    assert high == server.prompt_of(reasoning_effort="high") != server.prompt_of()
+    assert server.prompt_of(reasoning={"enabled": False}) == server.prompt_of(
+        reasoning_effort="none"
+    )
+
+
+def test_media_are_rendered_as_the_template_does_and_never_fetched(start_server):
+    server = start_server("5.2")
+    with socket.create_server(("127.0.0.1", 0)) as host:
+        url = {"url": f"http://127.0.0.1:{host.getsockname()[1]}/a.png"}
+        parts = [{"type": "text", "text": "See "}, {"type": "image_url", "image_url": url}]
+        messages = [{"role": "user", "content": parts}, *history(result=parts)[1:]]
+        prompt = server.tokenizer.decode(server.prompt_of(messages))
+        assert not select.select([host], [], [], 0)[0]
+    assert prompt.count("See <reminder>You are unable to process this image") == 2
+
+
+def test_thinking_part_is_past_reasoning(server):
+    parts = [{"type": "thinking", "thinking": "so"}, {"type": "text", "text": "On it."}]
+    assert "<think>so</think>On it." in server.tokenizer.decode(
+        server.prompt_of(history(content=parts))
+    )
+
+
+@pytest.mark.parametrize("template", ["5.1", "5.2"])
+def test_deferred_tool_is_hidden_until_a_result_refers_to_it(start_server, template):
+    server, tools = start_server(template), [TOOLS[0], TOOLS[1] | {"defer_loading": True}]
+    assert '"edit"' not in server.tokenizer.decode(server.prompt_of(tools=tools))
+    result = [{"type": "text", "text": "Found."}, {"type": "tool_reference", "name": "edit"}]
+    prompt = server.tokenizer.decode(server.prompt_of(history(result=result), tools=tools))
+    assert '<tool_response><tools>\n{"name": "edit"' in prompt and "Found." in prompt
+
+
+def test_final_message_is_continued(server):
+    server.script(" nine")
+    request = {"messages": [*HELLO, {"role": "assistant", "content": "It is"}]}
+    request["continue_final_message"] = True
+    assert server.chat(**request).json()["choices"][0]["message"]["content"] == " nine"
+    assert server.tokenizer.decode(server.prompt_of(**request)).endswith("</think>It is")
+    assert server.chat(**request, add_generation_prompt=True).status_code == 400

@@ -91,6 +91,43 @@ def test_template_runs_in_a_sandbox(tmp_path, tokenizer, source):
         from_source(source, tmp_path, tokenizer).encode(HI)
 
 
+def test_byte_order_mark_and_windows_line_ends_change_nothing(template, tmp_path, tokenizer):
+    saved = template.source.replace("\n", "\r\n").encode("utf-8-sig")
+    (tmp_path / "chat_template.jinja").write_bytes(saved)
+    assert ChatTemplate(tmp_path, tokenizer).encode(AGENT_TURNS) == template.encode(AGENT_TURNS)
+    (tmp_path / "chat_template.jinja").write_bytes(template.source.encode("utf-16"))
+    with pytest.raises(CheckpointError, match=r"chat_template\.jinja as UTF-8"):
+        ChatTemplate(tmp_path, tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("{% set a = 1 %}{% generation %}{% set a = 2 %}{{ a }}{% endgeneration %}{{ a }}", "21"),
+        (
+            "{{ {'b': 'é', 'a': 1} | tojson(true, 0, (',', ':'), true) }}",
+            '{\n"a":1,\n"b":"\\u00e9"\n}',
+        ),
+        ("{{ documents is none }} {{ documents | tojson }}", "True null"),
+    ],
+)
+def test_helpers_work_as_in_transformers(tmp_path, tokenizer, source, expected):
+    ids = from_source(source, tmp_path, tokenizer).encode(HI).token_ids
+    assert tokenizer.decode(ids) == expected
+
+
+def test_final_message_is_continued_as_transformers_does(template, tmp_path, tokenizer):
+    messages = [*HI, {"role": "assistant", "content": "It is "}]
+    prompt = template.encode(messages, continue_final_message=True)
+    assert tokenizer.decode(prompt.token_ids).endswith("</think>It is")
+    assert not prompt.starts_in_reasoning
+    unstripped = from_source("{{ messages[-1].content }}<|user|>", tmp_path, tokenizer)
+    ids = unstripped.encode(messages, continue_final_message=True).token_ids
+    assert tokenizer.decode(ids) == "It is "
+    with pytest.raises(RequestError, match="cannot be continued"):
+        from_source("x", tmp_path, tokenizer).encode(messages, continue_final_message=True)
+
+
 def test_missing_or_broken_template_is_named(tmp_path, tokenizer):
     with pytest.raises(RequestError, match="no chat template"):
         ChatTemplate(tmp_path, tokenizer).encode(HI)
@@ -104,7 +141,7 @@ def test_missing_or_broken_template_is_named(tmp_path, tokenizer):
         (([],), "at least one"),
         (([{"role": "robot", "content": "x"}],), "role"),
         (([{"role": "user", "content": 3}],), "content"),
-        (([{"role": "user", "content": [{"type": "image_url"}]}],), "image_url"),
+        (([{"role": "user", "content": [{"type": "smell"}]}],), "smell"),
         (([{"role": "user", "content": "\ud800"}],), "surrogate"),
         ((HI, [{"type": "web_search"}]), "type 'function'"),
         ((HI, None, {"messages": []}), "may not set"),

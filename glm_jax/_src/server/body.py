@@ -1,6 +1,7 @@
 """What the APIs' request bodies share: parsing, limits, and the sampling settings."""
 
 import abc
+import re
 from typing import Annotated, Any, ClassVar, Self
 
 import pydantic
@@ -25,7 +26,11 @@ NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 Stops = Annotated[list[Stop], Field(max_length=MAX_STOPS, fail_fast=True)]
 
+# In the place of an error: a field or an index, as opposed to the name of a union's branch.
+_PATH_STEP = re.compile(r"(?!str$)[a-z0-9_]{1,64}")
+
 # Fields that would change the output and are not implemented, with the values that change nothing.
+# A body that declares one of them implements it.
 UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "allowed_token_ids": (),
     "audio": (),
@@ -36,6 +41,8 @@ UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "custom_logit_processor": (),
     "documents": ([],),
     "ebnf": (),
+    "ec_transfer_params": ({},),
+    "echo": (False,),
     "enable_thinking": (True,),
     "function_call": ("none",),
     "functions": ([],),
@@ -45,24 +52,32 @@ UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "guided_json": (),
     "guided_regex": (),
     "json_schema": (),
+    "kv_transfer_params": ({},),
     "length_penalty": (1,),
     "logits_processors": ([],),
+    "logprob_token_ids": ([],),
     "lora_path": (),
     "modalities": (["text"],),
     "no_repeat_ngram_size": (0,),
     "prompt_embeds": (),
     "reasoning": ({},),
     "regex": (),
+    "repetition_detection": ({},),
     "response_format": ({"type": "text"},),
+    "return_prompt_text": (False,),
+    "return_token_offsets": (False,),
     "return_tokens_as_token_ids": (False,),
+    "return_weight_versions": (False,),
     "structural_tag": (),
     "structured_outputs": ({},),
     "suffix": ("",),
-    "thinking_token_budget": (),
+    "thinking_token_budget": (-1,),
     "top_a": (0,),
     "truncate_prompt_tokens": (),
     "typical_p": (1,),
     "use_beam_search": (False,),
+    "vllm_xargs": ({},),
+    "watermarking": (False,),
     "web_search_options": (),
 }
 
@@ -91,16 +106,42 @@ class Body(pydantic.BaseModel):
             raise ApiError(400, "invalid_json", "The body must be a JSON object.")
         fields = {name: value for name, value in fields.items() if value is not None}
         for name, harmless in cls.unimplemented.items():
-            if name in fields and fields[name] not in harmless:
+            if name in fields and name not in cls.model_fields and fields[name] not in harmless:
                 raise unsupported(name)
         try:
             return cls.model_validate(fields)
         except pydantic.ValidationError as error:
-            problems = error.errors(include_input=False, include_url=False)
-            name = str(problems[0]["loc"][0])
-            reasons = dict.fromkeys(p["msg"] for p in problems[:8] if p["loc"][0] == name)
-            message = f"`{name}`: {'; or '.join(reasons)}."
-            raise ApiError(400, "invalid_request", message, param=name) from None
+            raise _invalid(error) from None
+
+
+def _invalid(error: pydantic.ValidationError) -> ApiError:
+    """Names the deepest place in the first bad field. Each branch of a union has its own error."""
+    problems = error.errors(include_input=False, include_url=False)[:8]
+    name = str(problems[0]["loc"][0])
+    reasons: dict[str, dict[str, None]] = {}
+    for problem in (problem for problem in problems if problem["loc"][0] == name):
+        steps = (str(step) for step in problem["loc"] if _PATH_STEP.fullmatch(str(step)))
+        reasons.setdefault(".".join(steps), {})[problem["msg"]] = None
+    path = max(reasons, key=lambda path: path.count("."))
+    return ApiError(400, "invalid_request", f"`{path}`: {'; or '.join(reasons[path])}.", param=name)
+
+
+class ChatSettings(Body):
+    """Of a body that holds a conversation."""
+
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def template_kwargs(
+        self, *, effort: str | None, thinking: bool | None = None, clear_thinking: bool | None
+    ) -> dict[str, Any]:
+        """The arguments are the API's own switches. None leaves the template's default."""
+        switches = {
+            "reasoning_effort": effort,
+            "enable_thinking": False if effort == "none" else thinking,
+            "clear_thinking": clear_thinking,
+        }
+        pairs = [*switches.items(), *self.chat_template_kwargs.items()]
+        return {name: value for name, value in pairs if value is not None}
 
 
 class GenerationBody(Body):

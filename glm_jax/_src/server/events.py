@@ -1,13 +1,15 @@
 """The one stream of events that every API encodes: the engine's deltas, parsed and counted."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 from glm_jax._src.core.sampling_params import SamplingParams
 from glm_jax._src.engine.deltas import Delta
-from glm_jax._src.server.request import Conversation
+from glm_jax._src.text import reply
 from glm_jax._src.text.chat_template import ChatPrompt
-from glm_jax._src.text.reply_parser import Reply, ReplyParser
+from glm_jax._src.text.declared_tools import DeclaredTools
+from glm_jax._src.text.reply_parser import ReplyParser
 from glm_jax._src.text.tag_tokens import TagTokens
 from glm_jax._src.text.tokenizer import Tokenizer
 
@@ -19,10 +21,12 @@ class Event:
     choice: "Choice"
     delta: Delta
     # The delta's text as the parser reads it. Empty for a raw prompt.
-    reply: Reply
+    parts: list[reply.Part]
     # The engine's, or "tool_calls" for a reply that ends with whole calls.
     finish_reason: str | None
     is_first: bool
+    # In the last event: the reply ends in a call whose arguments are unterminated JSON.
+    call_was_cut: bool = False
 
     @staticmethod
     def join(events: Sequence["Event"]) -> "Event":
@@ -30,8 +34,8 @@ class Event:
         delta = events[0].delta
         for event in events[1:]:
             delta.extend(event.delta)
-        reply = Reply.join(event.reply for event in events)
-        return dataclasses.replace(events[-1], delta=delta, reply=reply, is_first=True)
+        parts = reply.join(part for event in events for part in event.parts)
+        return dataclasses.replace(events[-1], delta=delta, parts=parts, is_first=True)
 
 
 class Choice:
@@ -41,11 +45,11 @@ class Choice:
 
     def __init__(self, index: int, prompt_ids: Sequence[int], params: SamplingParams) -> None:
         self.index, self.prompt_ids, self.params = index, prompt_ids, params
-        self.num_tokens = self.num_cached_tokens = 0
+        self.num_tokens = self.num_cached_tokens = self.num_reasoning_tokens = 0
         self._is_first = True
 
     def read(self, delta: Delta) -> Event:
-        event = Event(self, delta, Reply(), delta.finish_reason, self._is_first)
+        event = Event(self, delta, [], delta.finish_reason, self._is_first)
         self.num_tokens += len(delta.token_ids)
         self.num_cached_tokens = delta.num_cached_tokens
         self._is_first = False
@@ -58,29 +62,30 @@ class ChatChoice(Choice):
         index: int,
         prompt: ChatPrompt,
         params: SamplingParams,
-        conversation: Conversation,
         tokenizer: Tokenizer,
+        tools: DeclaredTools,
+        *,
+        parallel_tool_calls: bool,
     ) -> None:
         super().__init__(index, prompt.token_ids, params)
         self.starts_in_reasoning = prompt.starts_in_reasoning
-        self._parallel_tool_calls = conversation.parallel_tool_calls
+        self._max_calls = math.inf if parallel_tool_calls else 1
         self._tag_tokens = TagTokens(tokenizer, skip_special_tokens=params.skip_special_tokens)
         self._parser = ReplyParser(
-            starts_in_reasoning=prompt.starts_in_reasoning,
-            tools=conversation.tools,
-            tag_tokens=self._tag_tokens,
+            starts_in_reasoning=prompt.starts_in_reasoning, tools=tools, tag_tokens=self._tag_tokens
         )
 
     def read(self, delta: Delta) -> Event:
-        event = super().read(delta)
+        event, parser = super().read(delta), self._parser
         self._tag_tokens.extend(delta.token_ids)
-        pieces = [self._parser.push(delta.text)]
+        parts = parser.push(delta.text)
         if delta.finish_reason:
-            pieces.append(self._parser.finish(finished=delta.finish_reason == "stop"))
-        event.reply = reply = Reply.join(pieces)
-        reply.tool_calls = [c for c in reply.tool_calls if self._parallel_tool_calls or not c.index]
-        if delta.finish_reason == "stop" and self._parser.made_whole_calls:
+            parts = reply.join(parts + parser.finish(finished=delta.finish_reason == "stop"))
+            event.call_was_cut = parser.inside_call and parser.num_calls <= self._max_calls
+        if delta.finish_reason == "stop" and parser.num_calls and not event.call_was_cut:
             event.finish_reason = "tool_calls"
+        event.parts = [part for part in parts if part.index < self._max_calls]
+        self.num_reasoning_tokens = parser.num_reasoning_tokens
         return event
 
 
@@ -89,6 +94,7 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    reasoning_tokens: int
 
     @staticmethod
     def of(choices: Sequence[Choice], n: int) -> "Usage":
@@ -97,4 +103,5 @@ class Usage:
             prompt_tokens=sum(len(choice.prompt_ids) for choice in choices[::n]),
             cached_tokens=sum(choice.num_cached_tokens for choice in choices[::n]),
             completion_tokens=sum(choice.num_tokens for choice in choices),
+            reasoning_tokens=sum(choice.num_reasoning_tokens for choice in choices),
         )

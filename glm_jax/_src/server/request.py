@@ -15,6 +15,7 @@ class Conversation:
     tools: Sequence[Any] | None = None
     template_kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     add_generation_prompt: bool = True
+    continue_final_message: bool = False
     parallel_tool_calls: bool = True
 
 

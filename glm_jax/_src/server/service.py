@@ -22,6 +22,7 @@ from glm_jax._src.server.metrics import Metrics
 from glm_jax._src.server.request import Conversation, GenerationRequest
 from glm_jax._src.server.transport import GenerationResponse
 from glm_jax._src.text.chat_template import ChatPrompt, ChatTemplate
+from glm_jax._src.text.declared_tools import DeclaredTools
 
 _LARGE_BODY_BYTES = 1 << 20
 # In all the sequences of one request. Each is a Python object on the engine's thread.
@@ -100,6 +101,7 @@ class Service:
             conversation.tools,
             conversation.template_kwargs,
             add_generation_prompt=conversation.add_generation_prompt,
+            continue_final_message=conversation.continue_final_message,
             context_length=context_length,
         )
 
@@ -123,7 +125,11 @@ class Service:
         if isinstance(conversation := request.prompt, Conversation):
             prompt = self.render(conversation, limit)
             self._check_size(request, [prompt.token_ids])
-            return [ChatChoice(i, prompt, p, conversation, tokenizer) for i, p in enumerate(params)]
+            tools, parallel = DeclaredTools(conversation.tools), conversation.parallel_tool_calls
+            return [
+                ChatChoice(i, prompt, p, tokenizer, tools, parallel_tool_calls=parallel)
+                for i, p in enumerate(params)
+            ]
         prompts = [self.encode(p, limit) if isinstance(p, str) else p for p in conversation]
         self._check_size(request, prompts)
         return [Choice(i, *pair) for i, pair in enumerate(itertools.product(prompts, params))]

@@ -11,18 +11,20 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
+import jinja2.ext
+import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from glm_jax._src.core.errors import CheckpointError, RequestError
 from glm_jax._src.core.json_file import read_json_object
-from glm_jax._src.text.messages import normalize_messages, normalize_tools
+from glm_jax._src.text.messages import MAX_NESTING, normalize_messages, normalize_tools
 from glm_jax._src.text.tags import THINK
 from glm_jax._src.text.tokenizer import LITERAL_MARK, Tokenizer
 
-MAX_NESTING = 64
-
 _NON_ASCII = re.compile(f"[^\\x00-\\x7f{LITERAL_MARK}]")
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
+# Marks the end of a message that is to be continued. Like LITERAL_MARK, no input can hold it.
+_OPEN_END = "\udffe"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,20 +37,29 @@ class ChatPrompt:
 class ChatTemplate:
     """Only the template can write control tokens. In a message they stay plain characters."""
 
-    def __init__(self, folder: str | Path, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self,
+        folder: str | Path,
+        tokenizer: Tokenizer,
+        *,
+        source: str | None = None,
+        default_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`source` takes the place of the folder's template."""
+        self._tokenizer, self._default_kwargs = tokenizer, dict(default_kwargs or {})
+        where = f" in {folder}" if source is None else ""
         settings = read_json_object(Path(folder) / "tokenizer_config.json", optional=True)
         self.named_tokens = {
             key: value.get("content") if isinstance(value, dict) else value
             for key, value in settings.items()
             if key.endswith("_token") and isinstance(value, str | dict)
         }
-        self.source = source = _read_source(Path(folder), settings)
+        self.source = source = _read_source(Path(folder), settings) if source is None else source
         try:
             self._template = None if source is None else _environment().from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise CheckpointError(
-                f"The chat template in {folder} is not valid: line {error.lineno}: {error.message}"
+                f"The chat template{where} is not valid: line {error.lineno}: {error.message}"
             ) from error
 
     def encode(
@@ -58,6 +69,7 @@ class ChatTemplate:
         template_kwargs: Mapping[str, Any] | None = None,
         *,
         add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
         context_length: int | None = None,
     ) -> ChatPrompt:
         if self._template is None:
@@ -69,17 +81,23 @@ class ChatTemplate:
             if name in (template_kwargs or {}):
                 raise RequestError(f"`chat_template_kwargs` may not set `{name}`.")
         variables = {
+            "documents": None,
+            **self._default_kwargs,
             **(template_kwargs or {}),
             "messages": normalize_messages(messages),
             "tools": normalize_tools(tools) or None,
-            "add_generation_prompt": add_generation_prompt,
+            "add_generation_prompt": add_generation_prompt and not continue_final_message,
         }
         variables = self._mark_literal(variables, MAX_NESTING)
+        if continue_final_message:
+            _mark_open_end(variables["messages"][-1])
         try:
             text = self._template.render(self.named_tokens | variables)
         except Exception as error:  # The template is a program, and can fail in any way.
             reason = str(error).replace(LITERAL_MARK, "")
             raise RequestError(f"The chat template failed on these messages: {reason}") from error
+        if continue_final_message:
+            text = _cut_at_open_end(text)
         token_ids = self._tokenizer.encode_marked(text, context_length)
         return ChatPrompt(token_ids, text.rstrip().endswith(THINK))
 
@@ -98,28 +116,71 @@ class ChatTemplate:
         return value
 
 
+def read_template(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise CheckpointError(f"Cannot read {path} as UTF-8 text: {error}") from error
+
+
+def _mark_open_end(message: dict[str, Any]) -> None:
+    if message.get("tool_calls") or not isinstance(message["content"], str):
+        raise RequestError("`continue_final_message` needs a final message that holds only text.")
+    # The space shows whether the template strips the message.
+    message["content"] += _OPEN_END + " "
+
+
+def _cut_at_open_end(text: str) -> str:
+    text, found, rest = text.rpartition(_OPEN_END)
+    if not found or _OPEN_END in text:
+        raise RequestError(
+            "The final message cannot be continued: the template must write it once."
+        )
+    return text if rest.startswith(" ") else text.rstrip()
+
+
 def _read_source(folder: Path, settings: dict[str, Any]) -> str | None:
     path = folder / "chat_template.jinja"
     if path.is_file():
-        return path.read_text(encoding="utf-8")
+        return read_template(path)
     source = settings.get("chat_template")
     if isinstance(source, list):
         return {entry.get("name"): entry.get("template") for entry in source}.get("default")
     return source
 
 
+class _GenerationBlock(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's text for training, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        next(parser.stream)
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), True))
+
+
 def _environment() -> jinja2.Environment:
     """The settings and helpers that templates on the Hugging Face Hub are written for."""
     environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=["jinja2.ext.loopcontrols", _GenerationBlock],
     )
     environment.filters["tojson"] = _to_json
     environment.globals.update(raise_exception=_raise, strftime_now=time.strftime)
     return environment
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False, **options)
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    text = json.dumps(
+        value, ensure_ascii=False, indent=indent, separators=separators, sort_keys=sort_keys
+    )
     # Escaped by hand, so that the literal marks survive.
     return _NON_ASCII.sub(lambda found: json.dumps(found[0])[1:-1], text) if ensure_ascii else text
 

@@ -9,8 +9,7 @@ from typing_extensions import TypedDict
 from glm_jax._src.server.body import (
     MAX_CHOICES,
     MAX_PROMPTS,
-    UNIMPLEMENTED,
-    Body,
+    ChatSettings,
     GenerationBody,
     NumLogprobs,
     TokenIds,
@@ -86,6 +85,10 @@ class TextPart(TypedDict):
     text: str
 
 
+class MediaPart(TypedDict):
+    type: Literal["image_url", "video_url", "audio_url", "input_audio", "file"]
+
+
 class Function(TypedDict):
     name: str
     description: NotRequired[str]
@@ -109,7 +112,7 @@ class PastCall(TypedDict):
 
 class Message(TypedDict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: NotRequired[str | list[TextPart] | None]
+    content: NotRequired[str | list[TextPart | MediaPart] | None]
     reasoning: NotRequired[str | None]
     reasoning_content: NotRequired[str | None]
     tool_calls: NotRequired[list[PastCall] | None]
@@ -123,42 +126,57 @@ class Thinking(pydantic.BaseModel):
     clear_thinking: bool | None = None
 
 
-class ConversationBody(Body):
+class Reasoning(pydantic.BaseModel):
+    """As the Responses API and OpenRouter spell it."""
+
+    effort: str | None = None
+    enabled: bool | None = None
+    exclude: bool | None = None
+    max_tokens: int | None = None
+
+
+class ConversationBody(ChatSettings):
     # These types only describe the API. `text.messages` does the checking, for `LLM.chat` too.
     messages: SkipValidation[list[Message]] = []
     tools: SkipValidation[list[Tool] | None] = None
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     add_generation_prompt: bool = True
-    chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+    documents: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
+    reasoning: Reasoning = Reasoning()
     reasoning_effort: str | None = None
     thinking: Thinking | None = None
 
     def conversation(self) -> Conversation:
         if self.tool_choice not in ("auto", "none"):
             raise unsupported("tool_choice", "A call cannot be forced: use 'auto' or 'none'.")
+        if self.reasoning.max_tokens is not None:
+            raise unsupported("reasoning", "Reasoning has no budget: set `effort` instead.")
+        stated = "add_generation_prompt" in self.model_fields_set
+        if self.continue_final_message and self.add_generation_prompt and stated:
+            message = "`continue_final_message` and `add_generation_prompt` cannot both be true."
+            raise ApiError(400, "invalid_request", message, param="continue_final_message")
         return Conversation(
             messages=self.messages,
             tools=self.tools if self.tool_choice == "auto" else None,
             template_kwargs=self._template_kwargs(),
             add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
             parallel_tool_calls=self.parallel_tool_calls,
         )
 
     def _template_kwargs(self) -> dict[str, Any]:
-        implied: dict[str, Any] = {}
-        if self.reasoning_effort is not None:
-            implied["reasoning_effort"] = self.reasoning_effort
-        if self.reasoning_effort == "none" or (self.thinking and self.thinking.type == "disabled"):
-            implied["enable_thinking"] = False
-        if self.thinking and self.thinking.clear_thinking is not None:
-            implied["clear_thinking"] = self.thinking.clear_thinking
-        return implied | {k: v for k, v in self.chat_template_kwargs.items() if v is not None}
+        disabled = self.thinking is not None and self.thinking.type == "disabled"
+        kwargs = self.template_kwargs(
+            effort=self.reasoning_effort or self.reasoning.effort,
+            thinking=False if disabled else self.reasoning.enabled,
+            clear_thinking=self.thinking.clear_thinking if self.thinking else None,
+        )
+        return kwargs | {"documents": self.documents} if self.documents else kwargs
 
 
 class ChatBody(_ChoicesBody, ConversationBody):
-    unimplemented = UNIMPLEMENTED | {"echo": (False,)}
-
     messages: SkipValidation[list[Message]]
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
@@ -185,4 +203,5 @@ class ChatBody(_ChoicesBody, ConversationBody):
         )
 
     def encoder(self, context: ReplyContext) -> Encoder:
-        return ChatEncoder(context, self._options(), include_reasoning=self.include_reasoning)
+        include_reasoning = self.include_reasoning and not self.reasoning.exclude
+        return ChatEncoder(context, self._options(), include_reasoning=include_reasoning)

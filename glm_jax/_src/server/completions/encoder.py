@@ -12,7 +12,7 @@ from glm_jax._src.server.completions import logprobs
 from glm_jax._src.server.encoding import Encoder, Json, LazyList, ReplyContext
 from glm_jax._src.server.errors import ApiError
 from glm_jax._src.server.events import Event
-from glm_jax._src.text.reply_parser import ToolCall
+from glm_jax._src.text.reply import Part, text_of
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -149,24 +149,29 @@ class ChatEncoder(_ChoicesEncoder):
             fields["logprobs"] = {"content": LazyList(entries)}
         return fields
 
+    def _usage(self) -> Json:
+        details = {"reasoning_tokens": self._context.usage().reasoning_tokens}
+        return super()._usage() | {"completion_tokens_details": details}
+
     def _message(self, event: Event) -> Json:
-        reply = event.reply
+        content, reasoning = text_of(event.parts, "content"), text_of(event.parts, "reasoning")
+        calls = [self._tool_call(part) for part in event.parts if part.kind == "call"]
         message: Json = {"role": "assistant"} if event.is_first else {}
-        if reply.content or event.is_first:
-            message["content"] = reply.content or (None if reply.tool_calls else "")
-        if reply.reasoning and self._include_reasoning:
+        if content or event.is_first:
+            message["content"] = content or (None if calls else "")
+        if reasoning and self._include_reasoning:
             # Clients are split between the two names.
-            message["reasoning"] = message["reasoning_content"] = reply.reasoning
-        if reply.tool_calls:
-            message["tool_calls"] = [self._tool_call(call) for call in reply.tool_calls]
+            message["reasoning"] = message["reasoning_content"] = reasoning
+        if calls:
+            message["tool_calls"] = calls
         return message
 
-    def _tool_call(self, call: ToolCall) -> Json:
+    def _tool_call(self, call: Part) -> Json:
         entry: Json = {"index": call.index} if self._options.stream else {}
         if call.name is None:
-            return entry | {"function": {"arguments": call.arguments}}
+            return entry | {"function": {"arguments": call.text}}
         return entry | {
             "id": f"call_{uuid.uuid4().hex[:24]}",
             "type": "function",
-            "function": {"name": call.name, "arguments": call.arguments},
+            "function": {"name": call.name, "arguments": call.text},
         }
