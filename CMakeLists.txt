@@ -72,8 +72,8 @@ find_package(CUDAToolkit REQUIRED)
 target_link_libraries(_native PRIVATE CUDA::cudart_static)
 
 if(GLM_JAX_CUDA STREQUAL "EMULATED")
-  # These kernels wait for other blocks or copy on a stream, which the emulator cannot do.
-  list(FILTER cuda_sources EXCLUDE REGEX "custom_calls/(comm|offload)/[^/]*$")
+  # These kernels wait for other blocks or the host, or copy on a stream: the emulator cannot.
+  list(FILTER cuda_sources EXCLUDE REGEX "custom_calls/(comm|masks|offload)/[^/]*$")
   set_source_files_properties(${cuda_sources} PROPERTIES
                               LANGUAGE CXX COMPILE_OPTIONS "-include;intrinsics.h")
   file(GLOB emulator_sources CONFIGURE_DEPENDS tests/emulator/*.cc)
