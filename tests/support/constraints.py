@@ -1,10 +1,17 @@
 """Varied schemas, and a check of a reply against its schema by an outside validator."""
 
 import json
+import queue
+import random
+from typing import NamedTuple
 
 import jsonschema_rs
 
-from glm_jax._src.text.reply_parser import Reply, ReplyParser
+from glm_jax import SamplingParams, StructuredOutputsParams
+from glm_jax._src.engine.outputs import join_deltas
+from glm_jax._src.text import reply
+from glm_jax._src.text.declared_tools import DeclaredTools
+from glm_jax._src.text.reply_parser import ReplyParser
 from glm_jax._src.text.tag_tokens import TagTokens
 
 FORMATS = "date time date-time duration email hostname ipv4 ipv6 uuid uri".split()  # noqa: SIM905
@@ -20,6 +27,7 @@ _LEAVES = [
     {"type": "integer"},
     {"type": "integer", "minimum": -5, "exclusiveMaximum": 300, "multipleOf": 5},
     {"type": "number", "minimum": 0, "maximum": 2.5},
+    {"type": "number"},
     {"type": "boolean"},
     {"type": "null"},
     {"type": ["string", "null"], "maxLength": 4},
@@ -78,14 +86,14 @@ def tool(name, parameters, **fields):
 
 
 def parse(tokenizer, token_ids, tools=None, starts_in_reasoning=False):
-    """A finished reply as the server would return it."""
+    """A finished reply's parts, as the server would return them."""
     parser = ReplyParser(
         starts_in_reasoning=starts_in_reasoning,
-        tools=tools,
+        tools=DeclaredTools(tools),
         tag_tokens=TagTokens(tokenizer).extend(token_ids),
     )
     text = tokenizer.decode(token_ids, skip_special_tokens=True)
-    return Reply.join([parser.push(text), parser.finish(finished=True)])
+    return reply.join(parser.push(text) + parser.finish(finished=True))
 
 
 def assert_valid(schema, text):
@@ -95,8 +103,68 @@ def assert_valid(schema, text):
     assert validator.is_valid(value), f"{text} does not satisfy {schema}"
 
 
-def assert_valid_calls(reply, tools):
+def assert_valid_calls(parts, tools):
     schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
-    assert reply.tool_calls
-    for call in reply.tool_calls:
-        assert_valid(schemas[call.name], call.arguments)
+    assert {part.kind for part in parts} - {"reasoning"} == {"call"}
+    for part in parts:
+        if part.kind == "call":
+            assert_valid(schemas[part.name], part.text)
+
+
+class Case(NamedTuple):
+    """A seeded request. With neither an answer's schema nor tools, it is free."""
+
+    prompt: list[int]
+    params: SamplingParams
+    starts_in_reasoning: bool
+    tools: list[dict] | None = None
+    tool_choice: str | dict | None = None
+
+    def check(self, tokenizer, token_ids):
+        parts = parse(tokenizer, token_ids, self.tools, self.starts_in_reasoning)
+        if self.tools:
+            assert_valid_calls(parts, self.tools)
+        elif output := self.params.structured_outputs:
+            (content,) = [part.text for part in parts if part.kind == "content"]
+            assert_valid(output.json, content)
+
+
+def random_case(seed, tokenizer, kind, max_tokens):
+    """`kind` is "json", "required", "named" or "free"."""
+    rng = random.Random(seed)
+    tools = tool_choice = output = None
+    if kind == "json":
+        output = StructuredOutputsParams(json=random_schema(rng))
+    elif kind != "free":
+        tools = [tool(name, random_schema(rng)) for name in ("get", "get_all", "set")]
+        tool_choice = kind if kind == "required" else rng.choice(tools)
+    params = SamplingParams(
+        max_tokens=max_tokens,
+        seed=seed,
+        temperature=rng.choice([0.7, 1, 3]),
+        top_k=rng.choice([0, 0, 50]),
+        top_p=rng.choice([1, 0.95]),
+        # Random weights would think for hundreds of tokens.
+        logit_bias={tokenizer.control_id("</think>"): 8},
+        structured_outputs=output,
+    )
+    prompt = [rng.randrange(256) for _ in range(rng.randint(1, 70))]
+    return Case(prompt, params, rng.random() < 0.3, tools, tool_choice)
+
+
+def run_cases(engine, cases):
+    """Submits them all at once, and returns each one's `CompletionOutput`."""
+    arrivals = [queue.SimpleQueue() for _ in cases]
+    for case, own in zip(cases, arrivals):
+        output = case.params.structured_outputs
+        grammar = engine.input_processor.grammars.compile(output, case.tools, case.tool_choice)
+        options = {"starts_in_reasoning": case.starts_in_reasoning, "grammar": grammar}
+        engine.submit(case.prompt, case.params, own.put, **options)
+    outputs = []
+    for own in arrivals:
+        deltas = [own.get(timeout=600)]
+        while not deltas[-1].finish_reason:
+            deltas.append(own.get(timeout=600))
+        assert deltas[-1].error is None, deltas[-1].error
+        outputs.append(join_deltas(None, [], deltas, engine.tokenizer).outputs[0])
+    return outputs
