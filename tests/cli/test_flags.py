@@ -3,7 +3,7 @@
 import dataclasses
 import re
 
-from glm_jax._src.cli import flags
+from glm_jax._src.cli import flags, serve
 from glm_jax._src.cli.generate import shrink_batch
 from glm_jax._src.cli.main import build_parser
 from glm_jax._src.core.engine_config import EngineConfig
@@ -20,8 +20,7 @@ def test_no_engine_setting_lacks_a_flag():
     assert fields - with_flags == {
         "model",
         "aux_hidden_state_layers",
-        "seed",
-        "override_generation_config",
+        *serve._SAMPLING_HELP,
     }
 
 

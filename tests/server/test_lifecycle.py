@@ -13,7 +13,7 @@ import pytest
 from glm_jax._src.core.engine_config import EngineConfig
 from glm_jax._src.core.errors import ConfigError, RankError
 from glm_jax._src.engine.engine import RequestHandle
-from glm_jax._src.server import guards
+from glm_jax._src.server import connections
 from glm_jax._src.server.config import ServerConfig
 from glm_jax._src.server.run import serve
 from glm_jax._src.text.chat_template import ChatTemplate
@@ -139,7 +139,7 @@ def test_huge_prompts_being_tokenized_stall_neither_streams_nor_health(start_ser
 
 
 def test_stalled_upload_is_given_up(server, monkeypatch):
-    monkeypatch.setattr(guards, "STALLED_UPLOAD_SECONDS", 0.05)
+    monkeypatch.setattr(connections, "PATIENCE_SECONDS", 0.05)
     with contextlib.closing(connect(server)) as connection:
         connection.request("POST", "/v1/completions", "{", {"Content-Length": "100"})
         assert connection.getresponse().status == 408

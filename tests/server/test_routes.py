@@ -156,16 +156,17 @@ def test_metrics_count_what_was_served(server):
     assert {name: after[name] - before[name] for name in expected} == expected
 
 
-def test_api_key_guards_every_route_but_health_and_metrics(start_server):
+def test_api_key_guards_every_route_but_the_probes(start_server):
     server = start_server(api_key="sécret")
     key = {"Authorization": "Bearer sécret".encode()}
     paths = server.http.get("/openapi.json", headers=key).json()["paths"]
-    assert len(paths) == 9
+    probes = {"/health", "/live", "/metrics", "/version", "/load"}
+    assert {*probes, "/v1/completions", "/reset_prefix_cache"} < paths.keys()
     for path, methods in [*paths.items(), ("/openapi.json", ["get"])]:
         [method] = methods
         for headers in ({}, {"Authorization": "Bearer wrong"}):
             status = server.http.request(method, path, headers=headers).status_code
-            assert status == (200 if path in ("/health", "/metrics") else 401)
+            assert status == (200 if path in probes else 401)
         assert server.http.request(method, path, headers=key).status_code != 401
 
 

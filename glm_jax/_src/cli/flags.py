@@ -2,17 +2,20 @@
 
 import argparse
 import dataclasses
+import json
 import types
 import typing
-from collections.abc import Callable, Mapping
-from typing import Any, Literal, NoReturn, TypeAlias, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias, TypeVar
 
+from glm_jax._src import distributed
+from glm_jax._src.cli.parser import MergeObjects, json_object, size
+from glm_jax._src.cli.parser import Parser as Parser
 from glm_jax._src.core.engine_config import EngineConfig
 
 Settings = TypeVar("Settings")
 Commands: TypeAlias = "argparse._SubParsersAction[Any]"
-# A command gets its arguments, the engine's settings, and whether ranks are to be processes.
-Command = Callable[[argparse.Namespace, EngineConfig, bool], None]
+Command = Callable[[argparse.Namespace, EngineConfig], None]
 
 ENGINE_HELP = {
     "ranks": {
@@ -50,16 +53,7 @@ ENGINE_HELP = {
 }
 _SHORT = {"tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"]}
 _METAVARS = {int: "N", float: "X", str: "TEXT"}
-
-
-class Parser(argparse.ArgumentParser):
-    """Takes no abbreviations, and reports a mistake without the long usage text."""
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, **options)
-
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"glm-jax: error: {message} (see `{self.prog} --help`)\n")
+_SIZES = ("max_model_len", "max_num_batched_tokens", "kv_cache_tokens", "max_num_queued_tokens")
 
 
 def add_command(
@@ -92,13 +86,23 @@ def engine_config(arguments: argparse.Namespace) -> EngineConfig:
     return read_fields(EngineConfig, arguments)
 
 
+def as_processes(arguments: argparse.Namespace) -> bool:
+    """Whether each rank is to be a process."""
+    backend = arguments.distributed_executor_backend
+    return backend == "mp" if backend else distributed.gpu_count() > 0
+
+
 def add_fields(group: argparse._ArgumentGroup, settings: type, helps: Mapping[str, str]) -> None:
     """Adds a flag for each field that `helps` names."""
     hints = typing.get_type_hints(settings)
-    defaults = {field.name: field.default for field in dataclasses.fields(settings)}
+    defaults: dict[str, Any] = {field.name: field.default for field in dataclasses.fields(settings)}
     for name, text in helps.items():
         options = _options(hints[name], defaults[name])
-        if defaults[name] is not None and hints[name] is not bool:
+        if name in _SIZES:
+            options["type"] = _length if name == "max_model_len" else size
+        if isinstance(defaults[name], tuple):
+            text += f" (default: {' '.join(defaults[name])})" if defaults[name] else ""
+        elif defaults[name] is not None and hints[name] is not bool:
             text += f" (default: {defaults[name]})"
         group.add_argument(
             "--" + name.replace("_", "-"),
@@ -122,4 +126,28 @@ def _options(hint: Any, default: Any) -> dict[str, Any]:
         return {"choices": choices, "type": type(choices[0])}
     if typing.get_origin(hint) in (types.UnionType, typing.Union):
         hint = typing.get_args(hint)[0]
+    if typing.get_origin(hint) is Sequence:
+        return {"action": _Words, "nargs": "+", "metavar": "TEXT"}
+    if typing.get_origin(hint) in (dict, Mapping):
+        return {"action": MergeObjects, "type": json_object, "metavar": "JSON"}
     return {"type": hint, "metavar": _METAVARS[hint]}
+
+
+def _length(text: str) -> int | None:
+    return None if text.lower() in ("auto", "-1") else size(text)
+
+
+_length.__name__ = "length"  # argparse names a bad value's type by it
+
+
+class _Words(argparse.Action):
+    """Takes several words. vLLM's CORS flags take one JSON list instead."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option: Any = None) -> None:
+        if option.startswith("--allowed-") and values[0].startswith("["):
+            try:
+                values = list(map(str, json.loads(" ".join(values))))
+            except ValueError as error:
+                raise argparse.ArgumentError(self, f"not a JSON list: {error}") from None
+        setattr(namespace, self.dest, values)
+        namespace.word_lists = [*getattr(namespace, "word_lists", []), (option, values)]

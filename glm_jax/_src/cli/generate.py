@@ -58,7 +58,7 @@ def add_command(commands: flags.Commands) -> None:
     group.set_defaults(max_tokens=_DEFAULT_MAX_TOKENS)
 
 
-def _run(arguments: argparse.Namespace, config: EngineConfig, processes: bool) -> None:
+def _run(arguments: argparse.Namespace, config: EngineConfig) -> None:
     params = flags.read_fields(SamplingParams, arguments)
     if not arguments.json and 0 in (params.logprobs, params.prompt_logprobs):
         raise ConfigError("--logprobs and --prompt-logprobs need --json")
@@ -77,7 +77,7 @@ def _run(arguments: argparse.Namespace, config: EngineConfig, processes: bool) -
     config = shrink_batch(config, [len(task.prompt.token_ids) for task in tasks])
 
     with (
-        distributed.start(config, processes=processes) as group,
+        distributed.start(config, processes=flags.as_processes(arguments)) as group,
         Engine(config, group, input_processor=input_processor) as engine,
     ):
         # Only now is the limit known that the memory sets.

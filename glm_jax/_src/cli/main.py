@@ -28,5 +28,4 @@ def _run(arguments: argparse.Namespace) -> None:
     config = flags.engine_config(arguments)
     if config.node_rank > 0:
         distributed.follow(config)
-    backend = arguments.distributed_executor_backend
-    arguments.run(arguments, config, backend == "mp" if backend else distributed.gpu_count() > 0)
+    arguments.run(arguments, config)

@@ -42,8 +42,9 @@ def add_commands(commands: flags.Commands) -> None:
 def _runner(module: str, *options: str) -> flags.Command:
     """Calls the module's `run` with those of `options` that were given. The module imports jax."""
 
-    def run(arguments: argparse.Namespace, config: EngineConfig, processes: bool) -> None:
+    def run(arguments: argparse.Namespace, config: EngineConfig) -> None:
         given = {name: value for name in options if (value := getattr(arguments, name)) is not None}
+        processes = flags.as_processes(arguments)
         importlib.import_module(f"glm_jax._src.{module}").run(config, processes=processes, **given)
 
     return run

@@ -33,6 +33,12 @@ def naming(where: str) -> Iterator[None]:
         raise type(error)(f"{where}: {error}") from None
 
 
+def _whole(value: Any) -> Any:
+    """pandas writes 20 as 20.0 in a column with an empty cell. Past 2**53 it has lost digits."""
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return int(value) if is_whole else value
+
+
 def prepare(
     inputs: list[Input],
     params: SamplingParams,
@@ -57,13 +63,14 @@ def prepare(
         if not isinstance(prompt, str | list):
             raise RequestError(f"`prompt` must be text or a list of token ids, not {prompt!r:.80}")
         return ChatPrompt(
-            input_processor.encode(prompt) if isinstance(prompt, str) else prompt, False
+            input_processor.encode(prompt) if isinstance(prompt, str) else [*map(_whole, prompt)],
+            False,
         )
 
     tasks = []
     for line in inputs:
         with naming(line.where):
-            own = {key: line.fields[key] for key in LINE_SETTINGS if key in line.fields}
+            own = {key: _whole(line.fields[key]) for key in LINE_SETTINGS if key in line.fields}
             task = Task(line.where, encode(line.fields), dataclasses.replace(params, **own))
             input_processor.check_prompt(task.prompt.token_ids, longest)
             input_processor.check_params(task.params)

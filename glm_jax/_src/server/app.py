@@ -3,43 +3,42 @@
 import time
 from typing import Any
 
-import prometheus_client
 from fastapi import FastAPI, Request, Response
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from glm_jax._src.core.errors import GlmError
+from glm_jax._src.server import admin
 from glm_jax._src.server.body import Body
 from glm_jax._src.server.completions.body import ChatBody, CompletionBody
-from glm_jax._src.server.config import ServerConfig
 from glm_jax._src.server.errors import ApiError
-from glm_jax._src.server.guards import read_body
+from glm_jax._src.server.gate import Gate
 from glm_jax._src.server.service import Service
 from glm_jax._src.server.tokenization import DetokenizeBody, TokenizeBody, detokenize, tokenize
 
 _SCHEMA_PATH = "#/components/schemas/{model}"
 
 
-def build_app(service: Service, config: ServerConfig) -> ASGIApp:
+def build_app(service: Service, gate: Gate) -> ASGIApp:
     app = FastAPI(title="glm-jax", docs_url=None, redoc_url=None)
-    engine, started = service.engine, int(time.time())
+    engine, started, upload = service.engine, int(time.time()), gate.uploads.read
 
     @app.post("/v1/chat/completions", openapi_extra=_takes(ChatBody))
     async def chat_completions(request: Request) -> Response:
-        return await service.generate(ChatBody, await read_body(request))
+        return await service.generate(ChatBody, upload(request))
 
     @app.post("/v1/completions", openapi_extra=_takes(CompletionBody))
     async def completions(request: Request) -> Response:
-        return await service.generate(CompletionBody, await read_body(request))
+        return await service.generate(CompletionBody, upload(request))
 
     @app.post("/tokenize", openapi_extra=_takes(TokenizeBody))
     async def tokenize_text(request: Request) -> Response:
-        return await service.answer(TokenizeBody, tokenize, await read_body(request))
+        return await service.answer(TokenizeBody, tokenize, upload(request))
 
     @app.post("/detokenize", openapi_extra=_takes(DetokenizeBody))
     async def detokenize_ids(request: Request) -> Response:
-        return await service.answer(DetokenizeBody, detokenize, await read_body(request))
+        return await service.answer(DetokenizeBody, detokenize, upload(request))
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> dict[str, Any]:
@@ -50,7 +49,7 @@ def build_app(service: Service, config: ServerConfig) -> ASGIApp:
     async def model(name: str) -> dict[str, Any]:
         service.check_model(name)
         return {
-            "id": service.model_name,
+            "id": name or service.model_name,
             "object": "model",
             "created": started,
             "owned_by": "glm-jax",
@@ -62,19 +61,9 @@ def build_app(service: Service, config: ServerConfig) -> ASGIApp:
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [await model(service.model_name)]}
+        return {"object": "list", "data": [await model(name) for name in service.model_names]}
 
-    @app.get("/health")
-    async def health() -> Response:
-        if engine.failure is not None:
-            raise ApiError(503, "engine_unavailable", "The engine has failed. See the log.")
-        if service.limiter.draining:
-            raise ApiError(503, "shutting_down", "The server is shutting down.")
-        return Response()
-
-    @app.get("/metrics")
-    async def metrics() -> Response:
-        return Response(service.metrics.render(), media_type=prometheus_client.CONTENT_TYPE_LATEST)
+    admin.add_routes(app, service, gate.metrics)
 
     @app.exception_handler(GlmError)
     async def refuse(request: Request, error: GlmError) -> Response:
@@ -93,6 +82,7 @@ def build_app(service: Service, config: ServerConfig) -> ASGIApp:
     bodies: list[type[Body]] = [ChatBody, CompletionBody, TokenizeBody, DetokenizeBody]
     _, schemas = models_json_schema([(b, "validation") for b in bodies], ref_template=_SCHEMA_PATH)
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+    gate.metrics.known_paths = frozenset(app.openapi()["paths"])
     return app
 
 

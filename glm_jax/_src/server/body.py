@@ -12,6 +12,7 @@ from glm_jax._src.core.sampling_params import MAX_LOGPROBS, SamplingParams
 from glm_jax._src.server.encoding import Encoder, ReplyContext
 from glm_jax._src.server.errors import ApiError
 from glm_jax._src.server.request import GenerationRequest
+from glm_jax._src.text.json_size import JsonSize
 
 MAX_CHOICES = 128
 MAX_PROMPTS = 1024
@@ -96,7 +97,8 @@ class Body(pydantic.BaseModel):
     model: str | None = None
 
     @classmethod
-    def parse(cls, data: bytes) -> Self:
+    def parse(cls, data: bytes | bytearray) -> Self:
+        JsonSize().add(data, "The body")
         try:
             # This parser also refuses deep nesting and lone surrogates.
             fields = pydantic_core.from_json(data, allow_inf_nan=False, cache_strings="keys")

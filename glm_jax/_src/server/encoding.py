@@ -35,6 +35,8 @@ class Encoder(abc.ABC):
     names_events = False
     # Follows the last event of a stream.
     terminator = b""
+    # Whether a choice's first event is written with its prompt, or something of the same length.
+    repeats_prompt = False
 
     @abc.abstractmethod
     def whole(self, choices: Iterable[Event]) -> Json:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from starlette.responses import JSONResponse
+from starlette.types import Receive, Scope, Send
 
 from glm_jax._src.core.errors import ContextLengthError, EngineError, GlmError, RequestError
 
@@ -58,4 +59,15 @@ class ApiError(GlmError):
         """In the shape of the API that `path` belongs to."""
         body = self.anthropic_body() if _ANTHROPIC_PATHS in path else self.openai_body()
         headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
-        return JSONResponse(body, self.status, headers.get(self.status))
+        return _Refusal(self.code, body, self.status, headers.get(self.status))
+
+
+class _Refusal(JSONResponse):
+    def __init__(self, code: str, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._code = code
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # For the access line. The message stays out of it, since it may quote the prompt.
+        scope["access"]["error"] = self._code
+        await super().__call__(scope, receive, send)

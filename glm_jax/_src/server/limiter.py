@@ -48,6 +48,9 @@ class Ticket:
     def prompt_read(self, num_tokens: int) -> None:
         self._add(0, -num_tokens)
 
+    def sequence_ended(self) -> None:
+        self._add(-1, 0)
+
     def release(self) -> None:
         with self._limiter._lock:
             self._add(-self._sequences, -self._tokens)

@@ -1,9 +1,10 @@
 """What the routes do: admit a request, prepare it off the event loop, hand it to the engine."""
 
-import asyncio
 import itertools
+import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic_core import to_json
@@ -11,7 +12,9 @@ from starlette.responses import Response
 
 from glm_jax._src.core.errors import ContextLengthError, GlmError, RequestError
 from glm_jax._src.engine.engine import Engine
+from glm_jax._src.engine.input_processor import InputProcessor
 from glm_jax._src.server.body import MAX_PROMPTS, Body, GenerationBody
+from glm_jax._src.server.budget import Budget
 from glm_jax._src.server.config import ServerConfig
 from glm_jax._src.server.encoding import Encoder, ReplyContext
 from glm_jax._src.server.errors import ApiError
@@ -20,76 +23,96 @@ from glm_jax._src.server.generation import Generation
 from glm_jax._src.server.limiter import Limiter
 from glm_jax._src.server.metrics import Metrics
 from glm_jax._src.server.request import Conversation, GenerationRequest
-from glm_jax._src.server.transport import GenerationResponse
-from glm_jax._src.text.chat_template import ChatPrompt, ChatTemplate
+from glm_jax._src.server.transport import GenerationResponse, HeldResponse
+from glm_jax._src.server.workers import Workers
+from glm_jax._src.text.chat_template import ChatPrompt, ChatTemplate, read_template
 from glm_jax._src.text.declared_tools import DeclaredTools
 
-_LARGE_BODY_BYTES = 1 << 20
+# The work of preparing one, as the bytes of body that would take as long.
+_SEQUENCE_COST, _BIAS_COST = 1024, 16
 # In all the sequences of one request. Each is a Python object on the engine's thread.
 _MAX_BIASES = 1 << 20
 _MAX_PROMPT_LOGPROBS = 1 << 22
 
 _Body = TypeVar("_Body", bound=Body)
-_Result = TypeVar("_Result")
+Upload = AbstractAsyncContextManager[bytearray]
+
+
+def load_template(inputs: InputProcessor, config: ServerConfig) -> ChatTemplate:
+    source = config.chat_template
+    # As in vLLM, the flag takes the template itself too.
+    if source is not None and (os.path.isfile(source) or "{" not in source):
+        source = read_template(Path(source))
+    return ChatTemplate(
+        inputs.folder,
+        inputs.tokenizer,
+        source=source,
+        default_kwargs=config.default_chat_template_kwargs,
+        part_separator="\n" if config.chat_template_content_format == "string" else "",
+    )
 
 
 class Service:
     def __init__(self, engine: Engine, config: ServerConfig) -> None:
         self.engine = engine
-        self.model_name = config.served_model_name or str(engine.config.model or "demo")
-        self.template = ChatTemplate(engine.folder, engine.tokenizer)
+        self.model_names = [*filter(None, config.served_model_name)] or [
+            str(engine.config.model or "demo")
+        ]
+        # As in vLLM, replies and metrics carry the first.
+        self.model_name = self.model_names[0]
+        self.template = load_template(engine.input_processor, config)
         self.limiter = Limiter(
             engine.sizes.max_num_seqs + config.max_num_queued_reqs, config.max_num_queued_tokens
         )
-        self.metrics = Metrics(self.model_name, engine.stats, self.limiter)
+        self.backlog = Budget(max(config.max_backlog_mib, 2 * config.max_body_mib) << 20)
+        self.metrics = Metrics(self.model_name, engine, self.limiter, self.backlog)
         self._open: set[Generation] = set()
-        # Large prompts queue among themselves, so that they never hold up a small one.
-        self._small_work = ThreadPoolExecutor(4, "prepare")
-        self._large_work = ThreadPoolExecutor(2, "prepare-large")
+        self._workers = Workers()
 
-    async def generate(self, kind: type[GenerationBody], data: bytes) -> Response:
-        generation = Generation(self.engine, self.limiter.enter(), self.metrics)
-        self._open.add(generation)
+    @property
+    def num_open(self) -> int:
+        """Generation requests, from their arrival until their reply has been sent."""
+        return len(self._open)
 
-        def end() -> None:
-            self._open.discard(generation)
-            generation.close()
+    async def generate(self, kind: type[GenerationBody], upload: Upload) -> Response:
+        async with upload as data:
+            generation = Generation(self.engine, self.limiter.enter(), self.metrics, self.backlog)
+            self._open.add(generation)
 
-        def submit() -> Encoder:
-            body = self._parse(kind, data)
-            request = body.to_request()
-            generation.submit(request, self._choices(request))
-            return body.encoder(
-                ReplyContext(self.model_name, self.engine.tokenizer, generation.usage)
-            )
+            def end() -> None:
+                self._open.discard(generation)
+                generation.close()
 
-        try:
-            encoder = await self._off_loop(submit, len(data))
-        except BaseException:
-            end()
-            raise
-        return GenerationResponse(generation, encoder, end)
+            try:
+                encoder = await self._start(generation, kind, data)
+            except BaseException:
+                end()
+                raise
+        return GenerationResponse(generation, encoder, self._workers, end)
 
     async def answer(
-        self, kind: type[_Body], compute: Callable[["Service", _Body], dict[str, Any]], data: bytes
+        self,
+        kind: type[_Body],
+        compute: Callable[["Service", _Body], dict[str, Any]],
+        upload: Upload,
     ) -> Response:
         """For the routes that need no engine step."""
-        ticket = self.limiter.enter()
-        try:
-            content = await self._off_loop(
-                lambda: to_json(compute(self, self._parse(kind, data))), len(data)
-            )
-        finally:
-            ticket.release()
-        return Response(content, media_type="application/json")
+        async with upload as data:
+            ticket = self.limiter.enter()
+            try:
+                content = await self._workers.prepare(
+                    lambda: to_json(compute(self, self._parse(kind, data))), len(data)
+                )
+            finally:
+                ticket.release()
+        return HeldResponse(content, self.backlog)
 
     def fail_open_requests(self, error: GlmError) -> None:
         for generation in self._open:
             generation.fail(error)
 
     def close(self) -> None:
-        for pool in (self._small_work, self._large_work):
-            pool.shutdown(wait=False, cancel_futures=True)
+        self._workers.close()
 
     def encode(self, text: str, context_length: int) -> list[int]:
         self.engine.input_processor.require_tokenizer("a text prompt")
@@ -106,15 +129,30 @@ class Service:
         )
 
     def check_model(self, name: str | None) -> None:
-        if name and name != self.model_name:
+        if name and name not in self.model_names:
             message = f"The model {name[:200]!r} does not exist. This is {self.model_name!r}."
             raise ApiError(404, "model_not_found", message, param="model")
 
-    async def _off_loop(self, work: Callable[[], _Result], num_bytes: int) -> _Result:
-        pool = self._large_work if num_bytes > _LARGE_BODY_BYTES else self._small_work
-        return await asyncio.get_running_loop().run_in_executor(pool, work)
+    async def _start(
+        self, generation: Generation, kind: type[GenerationBody], data: bytearray
+    ) -> Encoder:
+        def parse() -> tuple[GenerationRequest, Encoder]:
+            body = self._parse(kind, data)
+            context = ReplyContext(self.model_name, self.engine.tokenizer, generation.usage)
+            return body.to_request(), body.encoder(context)
 
-    def _parse(self, kind: type[_Body], data: bytes) -> _Body:
+        # Parts of the body, such as its tools, stay with the request to its end.
+        generation.reserve(len(data))
+        request, encoder = await self._workers.prepare(parse, len(data))
+        # A small body can still ask for much: each choice has a parser and settings of its own.
+        num_prompts = 1 if isinstance(request.prompt, Conversation) else len(request.prompt)
+        per_sequence = _SEQUENCE_COST + _BIAS_COST * len(request.params.logit_bias or ())
+        cost = request.n * (len(data) + num_prompts * per_sequence)
+        generation.plan(request, await self._workers.prepare(lambda: self._choices(request), cost))
+        await self._workers.prepare(generation.submit, cost)
+        return encoder
+
+    def _parse(self, kind: type[_Body], data: bytearray) -> _Body:
         body = kind.parse(data)
         self.check_model(body.model)
         return body

@@ -44,9 +44,11 @@ class ChatTemplate:
         *,
         source: str | None = None,
         default_kwargs: Mapping[str, Any] | None = None,
+        part_separator: str = "",
     ) -> None:
         """`source` takes the place of the folder's template."""
         self._tokenizer, self._default_kwargs = tokenizer, dict(default_kwargs or {})
+        self._part_separator = part_separator
         where = f" in {folder}" if source is None else ""
         settings = read_json_object(Path(folder) / "tokenizer_config.json", optional=True)
         self.named_tokens = {
@@ -84,7 +86,7 @@ class ChatTemplate:
             "documents": None,
             **self._default_kwargs,
             **(template_kwargs or {}),
-            "messages": normalize_messages(messages),
+            "messages": normalize_messages(messages, self._part_separator),
             "tools": normalize_tools(tools) or None,
             "add_generation_prompt": add_generation_prompt and not continue_final_message,
         }

@@ -10,6 +10,7 @@ from typing import Any
 import pydantic_core
 
 from glm_jax._src.core.errors import RequestError
+from glm_jax._src.text.json_size import JsonSize
 from glm_jax._src.text.tags import END_THINK, THINK
 
 MAX_MESSAGES = 1 << 16
@@ -38,10 +39,18 @@ _FILES = ("file", "input_file", "document")
 _FILE_NOTE = "[A file is attached here. You cannot read it, since you take only text.]"
 
 
-def normalize_messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+def normalize_messages(
+    messages: Sequence[Mapping[str, Any]], separator: str = ""
+) -> list[dict[str, Any]]:
+    """`separator` goes between a message's text parts."""
     if not isinstance(messages, list | tuple) or not 0 < len(messages) <= MAX_MESSAGES:
         raise RequestError(f"`messages` must list at least one message, at most {MAX_MESSAGES}.")
-    return [new for i, old in enumerate(messages) for new in _messages(old, f"messages[{i}]")]
+    size = JsonSize()
+    return [
+        new
+        for i, old in enumerate(messages)
+        for new in _messages(old, f"messages[{i}]", separator, size)
+    ]
 
 
 def normalize_tools(tools: Sequence[Mapping[str, Any]] | None) -> list[dict[str, Any]]:
@@ -68,17 +77,19 @@ def _is_name(name: object) -> bool:
     return isinstance(name, str) and bool(name.strip())
 
 
-def _messages(message: Mapping[str, Any], where: str) -> list[dict[str, Any]]:
+def _messages(
+    message: Mapping[str, Any], where: str, separator: str, size: JsonSize
+) -> list[dict[str, Any]]:
     role = message.get("role") if isinstance(message, Mapping) else None
     if not isinstance(role, str) or role not in _ROLES:
         raise RequestError(f"{where} needs a `role` among {', '.join(_ROLES)}.")
     parts = _parts(message.get("content"), where)
-    normalized = {"role": _ROLES[role], "content": _visible(parts)}
+    normalized = {"role": _ROLES[role], "content": _visible(parts, separator)}
     for key in ("name", "tool_call_id"):
         if isinstance(message.get(key), str):
             normalized[key] = message[key]
     if role == "assistant":
-        return [normalized | _assistant_fields(message, parts, normalized["content"], where)]
+        return [normalized | _assistant_fields(message, parts, normalized["content"], where, size)]
     references = [part for part in parts if part["type"] == "tool_reference"]
     if references and normalized["role"] == "tool":
         # A template shows either the tools that a result refers to or its text, so each gets one.
@@ -122,14 +133,14 @@ def _string(part: Mapping[str, Any], key: str, where: str) -> str:
     return part[key]
 
 
-def _visible(parts: list[dict[str, str]]) -> str | list[dict[str, str]]:
+def _visible(parts: list[dict[str, str]], separator: str) -> str | list[dict[str, str]]:
     """A string, unless there are media."""
     shown = (part for part in parts if part["type"] == "text" or part["type"] in _MEDIA)
     merged: list[dict[str, str]] = []
     for kind, run in itertools.groupby(shown, lambda part: part["type"]):
         if kind == "text":
             # Joined here, so that a control token cut across two parts is still seen as text.
-            merged.append({"type": kind, "text": "".join(part["text"] for part in run)})
+            merged.append({"type": kind, "text": separator.join(part["text"] for part in run)})
         else:
             merged += run
     if all(part["type"] == "text" for part in merged):
@@ -138,7 +149,11 @@ def _visible(parts: list[dict[str, str]]) -> str | list[dict[str, str]]:
 
 
 def _assistant_fields(
-    message: Mapping[str, Any], parts: list[dict[str, str]], content: object, where: str
+    message: Mapping[str, Any],
+    parts: list[dict[str, str]],
+    content: object,
+    where: str,
+    size: JsonSize,
 ) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     reasoning = message.get("reasoning_content")
@@ -159,17 +174,18 @@ def _assistant_fields(
         raise RequestError(f"{where}: `tool_calls` must be a list.")
     if calls:
         fields["tool_calls"] = [
-            _tool_call(call, f"{where}.tool_calls[{i}]") for i, call in enumerate(calls)
+            _tool_call(call, f"{where}.tool_calls[{i}]", size) for i, call in enumerate(calls)
         ]
     return fields
 
 
-def _tool_call(call: object, where: str) -> dict[str, Any]:
+def _tool_call(call: object, where: str, size: JsonSize) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not _is_name(function.get("name")):
         raise RequestError(f"{where} needs a function with a name.")
     arguments = function.get("arguments")
     if isinstance(arguments, str):
+        size.add(arguments.encode(errors="replace"), "The text of the past calls' `arguments`")
         try:
             arguments = _read_arguments(arguments) if arguments.strip() else None
         except (ValueError, RecursionError) as error:

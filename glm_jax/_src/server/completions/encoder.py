@@ -29,6 +29,7 @@ class _ChoicesEncoder(Encoder):
 
     def __init__(self, context: ReplyContext, options: Options, id_prefix: str, kind: str) -> None:
         self._context, self._options, self._tokenizer = context, options, context.tokenizer
+        self.repeats_prompt = options.return_token_ids or options.return_prompt_logprobs
         self._envelope = {
             "id": f"{id_prefix}-{uuid.uuid4().hex}",
             "object": kind,
@@ -93,6 +94,7 @@ class CompletionEncoder(_ChoicesEncoder):
     ) -> None:
         super().__init__(context, options, "cmpl", "text_completion")
         self._echo, self._num_top = echo, num_top
+        self.repeats_prompt |= echo
         self._text_lengths: collections.Counter[int] = collections.Counter()
 
     def _fields(self, event: Event) -> Json:

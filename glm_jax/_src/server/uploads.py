@@ -1,0 +1,69 @@
+"""Reads request bodies, within a bound on each and a bound on all together."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+from starlette.requests import ClientDisconnect, Request
+
+from glm_jax._src.server import connections
+from glm_jax._src.server.budget import Budget
+from glm_jax._src.server.config import ServerConfig
+from glm_jax._src.server.connections import Connection
+from glm_jax._src.server.errors import ApiError
+
+# Bodies above this size leave a quarter of the budget to those below it.
+_LARGE_BYTES = 1 << 20
+
+
+class Uploads:
+    def __init__(self, config: ServerConfig) -> None:
+        self._max_body_mib = config.max_body_mib
+        self.budget = Budget(max(config.max_upload_mib, 2 * config.max_body_mib) << 20)
+
+    @contextlib.asynccontextmanager
+    async def read(self, request: Request) -> AsyncIterator[bytearray]:
+        """The body. It counts against the budget, and keeps its bytes, until the block ends."""
+        self._check_size(int(request.headers.get("content-length", 0)))
+        data, loop = bytearray(), asyncio.get_running_loop()
+        connection, deadline = Connection.of(request.scope), asyncio.timeout(None)
+
+        def wait_at_most(seconds: float) -> None:
+            if not deadline.expired():
+                deadline.reschedule(loop.time() + seconds)
+
+        share = self.budget.open(on_drop=lambda: wait_at_most(0))
+        try:
+            with connection.uploading():
+                try:
+                    async with deadline:
+                        wait_at_most(connections.PATIENCE_SECONDS)
+                        async for chunk in request.stream():
+                            self._check_size(len(data) + len(chunk))
+                            share.add(len(chunk))
+                            if share.closed:
+                                break
+                            data += chunk
+                            wait_at_most(connections.PATIENCE_SECONDS)
+                except (TimeoutError, ClientDisconnect):
+                    if not share.closed:
+                        raise ApiError(
+                            408, "upload_stalled", "The body stopped arriving."
+                        ) from None
+            share.pin()
+            is_large = len(data) > _LARGE_BYTES
+            if share.closed or (is_large and self.budget.pinned > 0.75 * self.budget.limit):
+                message = "The server holds too many uploads (--max-upload-mib). Try again shortly."
+                raise ApiError(503, "too_many_uploads", message)
+            connection.pool.require_room()
+            yield data
+        finally:
+            share.close()
+            data.clear()
+
+    def _check_size(self, num_bytes: int) -> None:
+        if num_bytes > self._max_body_mib << 20:
+            message = (
+                f"The body is larger than the limit of {self._max_body_mib} MiB (--max-body-mib)."
+            )
+            raise ApiError(413, "body_too_large", message)
