@@ -40,6 +40,7 @@ if(GLM_JAX_CUDA STREQUAL "OFF")
   return()
 endif()
 
+# Where pip has brought nvcc, build_backend.py names it in CUDA_HOME.
 find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
 if(NOT CMAKE_CUDA_COMPILER)
   if(NOT GLM_JAX_CUDA STREQUAL "AUTO")
@@ -67,6 +68,13 @@ if(NOT architectures)
   return()
 endif()
 set(CMAKE_CUDA_ARCHITECTURES OFF)
+
+# pip's toolkit has lib/ where nvcc expects lib64/, and no libcudart.so without a version.
+cmake_path(GET CMAKE_CUDA_COMPILER PARENT_PATH nvcc_folder)
+if(EXISTS ${nvcc_folder}/../lib/libcudart.so.13 AND NOT EXISTS ${nvcc_folder}/../lib64)
+  set(CUDA_CUDART ${nvcc_folder}/../lib/libcudart.so.13 CACHE FILEPATH "The CUDA runtime")
+  string(APPEND CMAKE_CUDA_FLAGS_INIT " -L\"${nvcc_folder}/../lib\"")
+endif()
 enable_language(CUDA)
 find_package(CUDAToolkit REQUIRED)
 target_link_libraries(_native PRIVATE CUDA::cudart_static)

@@ -25,7 +25,7 @@ fi
 # Python sources are used in place. Only these make an installation stale.
 build=$({
   echo "$PWD $GLM_JAX_CUDA ${GLM_JAX_CUDA_ARCHITECTURES:-} ${JAX_VERSION:-} ${TOKENIZERS_VERSION:-}"
-  find pyproject.toml CMakeLists.txt custom_calls -type f | sort | xargs cat
+  find pyproject.toml build_backend.py CMakeLists.txt custom_calls -type f | sort | xargs cat
 } | cksum)
 wanted=$(printf '%s\n' "$build" "$@")
 [[ -f $venv/installed ]] && ! grep -qvxFf "$venv/installed" <<<"$wanted" && exit 0

@@ -39,7 +39,7 @@ def require_cuda(what: str) -> None:
     if not has_cuda():
         raise KernelUnavailableError(
             f"{what} needs the CUDA kernels, and this glm-jax was built for CPU only; "
-            "install it again with nvcc on the PATH"
+            'install it again with: GLM_JAX_CUDA=ON pip install --no-cache-dir ".[cuda13]"'
         )
 
 

@@ -26,12 +26,14 @@ from glm_jax._src.runner.kernel_choice import choose_backend
 from glm_jax._src.runner.layout import Layout
 from glm_jax._src.runner.placement import AXIS
 from glm_jax._src.tools.doctor import kernel_checks
-from glm_jax._src.tools.doctor.exchange_checks import ExchangeChecks, from_all_processes
+from glm_jax._src.tools.doctor.exchange_checks import (
+    ERROR_LIMIT,
+    ExchangeChecks,
+    from_all_processes,
+)
 
 _STRESS_SECONDS = 3.0
 _WAIT_SECONDS = 20.0
-# A few BF16 roundings. A sum that lost one route or one rank is off by far more.
-_EXCHANGE_LIMIT = 0.025
 # The demo model's rows are too short to say anything about the links.
 _PUBLISHED_HIDDEN_SIZE = 6144
 _AVOID_EXCHANGE = "Run with --disable-custom-all-reduce, and report this output as a bug."
@@ -207,7 +209,7 @@ class Doctor:
             return []
         checks = ExchangeChecks(self._workspace)
         error, ranks_agree, gathers_exactly = checks.accuracy()
-        fused = f"largest error against float64 {error:.2%}, limit {_EXCHANGE_LIMIT:.2%}; "
+        fused = f"largest error against float64 {error:.2%}, limit {ERROR_LIMIT:.2%}; "
         fused += "all ranks get the same bits" if ranks_agree else "the ranks' results differ"
         gathered = "exact" if gathers_exactly else "what arrived is not what was sent"
 
@@ -218,7 +220,7 @@ class Doctor:
             more_calls, more_wrong = checks.stress(runs := min(2 * runs, 256))
             calls, wrong = calls + more_calls, wrong + more_wrong
         stress = f"{wrong:,} wrong values in {calls:,} back-to-back calls of changing size"
-        is_right = error <= _EXCHANGE_LIMIT and ranks_agree
+        is_right = error <= ERROR_LIMIT and ranks_agree
         return [
             _verdict(is_right, "fused call", fused, _AVOID_EXCHANGE),
             _verdict(gathers_exactly, "all-gather", gathered, _AVOID_EXCHANGE),

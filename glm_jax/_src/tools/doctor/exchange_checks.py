@@ -16,6 +16,8 @@ from glm_jax._src.ops.comm.allreduce_norm import fused_allreduce_rms_norm
 from glm_jax._src.ops.comm.workspace import Workspace
 from glm_jax._src.ops.moe.output import MoEOutput, UnfinalizedMoEOutput
 
+# A few BF16 roundings. A sum that lost one route or one rank is off by far more.
+ERROR_LIMIT = 0.025
 CHECKED_TOKENS = (1, 4, 28, 128)
 _STRESS_TOKENS = (128, 1, 28, 4, 64, 12)
 _TIMED_CALLS = 16
