@@ -34,3 +34,11 @@ def pytest_runtest_setup(item):
 
         if not (item.get_closest_marker("emulated") and native.is_emulated()):
             pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def tray(tmp_path_factory, monkeypatch):
+    """Makes this host look like a GB200 tray. Returns the root of its made-up /sys and /proc."""
+    from tests.support import fake_tray
+
+    return fake_tray.install(tmp_path_factory.mktemp("tray"), monkeypatch)

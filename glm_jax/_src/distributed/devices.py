@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from glm_jax._src.core.cache_repair import repair_compile_cache
 from glm_jax._src.core.engine_config import EngineConfig
 from glm_jax._src.core.errors import ConfigError
+from glm_jax._src.distributed import affinity, nccl
 
 if TYPE_CHECKING:
     import jax
@@ -80,6 +82,10 @@ def gpu_count() -> int:
     has_plugin = any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13))
     if not has_plugin or platforms.split(",")[0] not in ("cuda", "gpu"):
         return 0
+    return _driver_gpu_count()
+
+
+def _driver_gpu_count() -> int:
     _load_kernels_eagerly()
     try:
         driver = ctypes.CDLL("libcuda.so.1")
@@ -96,6 +102,17 @@ def require_gpus(config: EngineConfig, found: int) -> None:
         raise ConfigError(
             f"{needed} ranks on this host need {needed} GPUs, and it has {found}; "
             "--share-gpu checks results on one GPU, and --single-rank times one rank"
+        )
+    if found and rank_count(config) > 1:
+        nccl.require_safe_version()
+
+
+def _warn_of_idle_gpus() -> None:
+    if os.environ.get("JAX_PLATFORMS") != "cpu" and (count := _driver_gpu_count()):
+        logger.warning(
+            "This machine has %d GPU(s), and the model will run on its CPU. To use them, run "
+            'GLM_JAX_CUDA=ON pip install ".[cuda13]"; to hide this, set JAX_PLATFORMS=cpu.',
+            count,
         )
 
 
@@ -157,9 +174,11 @@ def local_grid(config: EngineConfig, mesh: jax.sharding.Mesh | None) -> np.ndarr
         except RuntimeError:
             logger.debug("jax has started already, so its devices stay as they are")
     devices = jax.local_devices()
+    if devices[0].platform == "cpu":
+        _warn_of_idle_gpus()
+    else:
+        require_gpus(config, len(devices))
     if len(devices) < needed:
-        if devices[0].platform != "cpu":
-            require_gpus(config, len(devices))
         raise ConfigError(
             f"{needed} ranks need {needed} devices, and jax has started with {len(devices)}; "
             f"make the engine before any jax array, or set JAX_NUM_CPU_DEVICES={needed}"
@@ -171,6 +190,8 @@ def join_grid(config: EngineConfig, rank: int, coordinator: str) -> np.ndarray:
     """Makes this process one rank of `jax.distributed`, and returns the devices of all ranks."""
     if config.share_gpu:
         os.environ.update(_NCCL_ON_ONE_GPU, NCCL_HOSTID=f"glm-jax-rank-{rank}")
+    elif gpu_count():
+        affinity.bind_to_gpu(rank % ranks_per_host(config))
     prepare_jax(config)
 
     import jax
@@ -226,7 +247,8 @@ def _load_kernels_eagerly() -> None:
 def _use_compile_cache() -> None:
     import jax
 
-    if jax.config.values["jax_compilation_cache_dir"]:
+    if chosen := jax.config.values["jax_compilation_cache_dir"]:
+        repair_compile_cache(Path(chosen))
         return
     folder = compile_cache_folder()
     try:
@@ -234,5 +256,6 @@ def _use_compile_cache() -> None:
     except OSError as error:
         logger.warning("Compiling without a cache: %s", error)
         return
+    repair_compile_cache(folder)
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -12,10 +12,11 @@ import numpy as np
 from glm_jax._src.core.engine_config import EngineConfig
 from glm_jax._src.core.errors import ConfigError, GlmError
 from glm_jax._src.core.plan import TokenMasks
-from glm_jax._src.distributed import devices, process
+from glm_jax._src.distributed import devices, nccl, process
 from glm_jax._src.distributed.channel import Message
 from glm_jax._src.distributed.follower import follow
 from glm_jax._src.distributed.leader import Followers
+from glm_jax._src.weights.resolve import pin_revision
 
 if TYPE_CHECKING:
     import jax
@@ -104,9 +105,16 @@ def start(
     if config.node_rank > 0:
         follow(config)
     if not processes or devices.ranks_per_host(config) * config.nnodes == 1:
-        return RankGroup(make_runner(config, devices.local_grid(config, mesh)))
+        grid = devices.local_grid(config, mesh)
+        try:
+            return RankGroup(make_runner(config, grid))
+        except RuntimeError as error:
+            if advice := nccl.advice(error):
+                error.add_note(advice)
+            raise
 
     devices.require_gpus(config, devices.gpu_count())
+    config = pin_revision(config)
     followers = Followers(config, make_runner)
     group = RankGroup(None, followers)
     try:

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 from glm_jax._src.core.engine_config import EngineConfig
 from glm_jax._src.core.errors import GlmError
 from glm_jax._src.core.logs import LOG_LEVEL_VARIABLE
+from glm_jax._src.distributed import nccl
 
 logger = logging.getLogger(__name__)
 
@@ -97,6 +98,8 @@ def describe_error(error: BaseException) -> str:
         return str(error)
     if isinstance(error, KeyboardInterrupt):
         return "interrupted"
+    if explained := nccl.describe(error):
+        return explained
     summary = f"{type(error).__name__}: {error}".strip().splitlines()[0]
     if isinstance(error, OSError):
         return summary
