@@ -6,6 +6,8 @@ from glm_jax._src.server.completions.body import ConversationBody
 from glm_jax._src.server.encoding import Json
 from glm_jax._src.server.service import Service
 
+MAX_TEXT_BYTES = 64 << 20
+
 
 class TokenizeBody(ConversationBody):
     """Holds either `prompt` or `messages`."""
@@ -35,6 +37,10 @@ def detokenize(service: Service, body: DetokenizeBody) -> Json:
     ids, vocab_size = body.tokens, service.engine.vocab_size
     if ids and max(ids) >= vocab_size:
         raise RequestError(f"Token id {max(ids)} is outside the vocabulary of {vocab_size}.")
+    # One token can be hundreds of characters.
+    token_bytes = service.engine.tokenizer.token_bytes
+    if (num_bytes := sum(len(token_bytes(i)) for i in ids)) > MAX_TEXT_BYTES:
+        raise RequestError(f"The text would be {num_bytes} bytes; the limit is {MAX_TEXT_BYTES}.")
     return {"prompt": service.engine.tokenizer.decode(ids)}
 
 
