@@ -58,7 +58,6 @@ def test_bad_request_gets_a_400_that_names_the_cause(server, path, body, cause):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("response_format", {"type": "json_object"}),
         ("guided_json", {}),
         ("best_of", 3),
         ("repetition_detection", {"max_pattern_size": 4}),
@@ -107,7 +106,7 @@ def test_request_that_exactly_fills_the_context_is_served(server):
 
 def test_unknown_model_and_route_are_404s(server):
     assert server.chat(model="other").json()["error"]["code"] == "model_not_found"
-    assert "POST /v1/messages" in server.http.post("/v1/messages").json()["error"]["message"]
+    assert "POST /v1/images" in server.http.post("/v1/images").json()["error"]["message"]
 
 
 @pytest.mark.parametrize("chunked", [False, True])
@@ -120,7 +119,18 @@ def test_oversized_body_is_a_413(start_server, chunked):
     assert server.complete().status_code == 200
 
 
-@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, "/tokenize", "/detokenize"])
+@pytest.mark.parametrize(
+    "path",
+    [
+        CHAT,
+        COMPLETIONS,
+        "/v1/messages",
+        "/v1/messages/count_tokens",
+        "/v1/responses",
+        "/tokenize",
+        "/detokenize",
+    ],
+)
 def test_schemathesis_finds_no_500(server, path):
     schema = schemathesis.openapi.from_dict(server.http.get("/openapi.json").json())
     operation, statuses = schema[path]["POST"], set()

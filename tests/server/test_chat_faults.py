@@ -206,20 +206,11 @@ def test_developer_role_is_not_dropped(server):
     assert "<|system|>Be brief." in server.tokenizer.decode(developer)
 
 
-@pytest.mark.parametrize("forced", ["required", {"type": "function", "function": {"name": "edit"}}])
-def test_forced_tool_choice_is_refused_by_name(server, forced):
-    response = server.chat(tools=TOOLS, tool_choice=forced)
-    assert (response.status_code, response.json()["error"]["param"]) == (400, "tool_choice")
-
-
-def test_tool_choice_none_hides_the_tools(server):
-    assert server.prompt_of(tools=TOOLS, tool_choice="none") == server.prompt_of()
-    assert "list_jobs" in server.tokenizer.decode(server.prompt_of(tools=TOOLS))
-
-
-def test_only_the_first_call_is_sent_when_parallel_calls_are_off(server):
-    reply = reply_to(server, call("list_jobs") + call("edit", n=1), parallel_tool_calls=False)
-    assert reply[2] == [("list_jobs", {})]
+def test_load_test_may_set_the_length_of_a_reply_with_one_call(server):
+    server.script(call("list_jobs") + call("edit", n=1))
+    reply = server.chat(tools=TOOLS, parallel_tool_calls=False, ignore_eos=True, max_tokens=40)
+    [sent] = reply.json()["choices"][0]["message"]["tool_calls"]
+    assert sent["function"]["name"] == "list_jobs"
 
 
 def test_role_token_in_a_tool_result_stays_text(server):

@@ -1,11 +1,14 @@
-"""The official openai client against `glm-jax serve`, with the demo model at TP4."""
+"""The official clients against `glm-jax serve`, with the demo model at TP4."""
 
+import itertools
 import json
 import sys
 
 import openai
 import pytest
 from serving.process import running_server
+
+from tests.support.api_clients import APIS
 
 SERVE = [sys.executable, "-m", "glm_jax", "serve", "--api-key", "key"]
 SIZES = ["--max-model-len", "512", "--max-num-seqs", "1", "--max-num-batched-tokens", "64"]
@@ -57,18 +60,16 @@ def test_completion_scores_what_it_generated_alike_when_echoed(client):
     assert rescored == pytest.approx(choice.logprobs.token_logprobs[:-1], abs=0.05)
 
 
-def test_whole_tool_call_loop(client):
-    messages = [{"role": "user", "content": "What is the weather in Paris?"}]
-    tools = [{"type": "function", "function": WEATHER}]
-    request = {"model": "demo", "messages": messages, "tools": tools, "temperature": 0}
-    with client.chat.completions.stream(**request) as stream:
-        [choice] = stream.get_final_completion().choices
-    [call] = choice.message.tool_calls
-    assert (choice.finish_reason, call.function.name) == ("tool_calls", "get_weather")
-    assert json.loads(call.function.arguments) == {"city": "Paris"}
-
-    result = json.dumps({"temperature": 18, "condition": "sunny"})
-    messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": result}]
-    reply = client.chat.completions.create(**request)
-    assert reply.choices[0].message.content == "It is sunny and 18 degrees."
-    assert reply.usage.prompt_tokens_details.cached_tokens >= 64
+def test_whole_tool_loop_gives_the_same_text_through_each_api(server):
+    loops = []
+    for api, stream in itertools.product(APIS, [False, True]):
+        question = "What is the weather in Paris?"
+        with api(server.url, question, [WEATHER], stream=stream, model="demo") as dialogue:
+            first = dialogue.reply()
+            dialogue.answer_calls(json.dumps({"temperature": 18, "condition": "sunny"}))
+            loops.append((first, dialogue.reply()))
+        assert dialogue.cached_tokens >= 64
+    assert loops == [loops[0]] * 6
+    first, second = loops[0]
+    assert first.calls == [("get_weather", {"city": "Paris"})]
+    assert (second.content, second.calls) == ("It is sunny and 18 degrees.", [])

@@ -14,8 +14,16 @@ from glm_jax._src.server.body import Body
 from glm_jax._src.server.completions.body import ChatBody, CompletionBody
 from glm_jax._src.server.errors import ApiError
 from glm_jax._src.server.gate import Gate
+from glm_jax._src.server.messages.body import CountTokensBody, MessagesBody
+from glm_jax._src.server.responses.body import ResponsesBody
 from glm_jax._src.server.service import Service
-from glm_jax._src.server.tokenization import DetokenizeBody, TokenizeBody, detokenize, tokenize
+from glm_jax._src.server.tokenization import (
+    DetokenizeBody,
+    TokenizeBody,
+    count_tokens,
+    detokenize,
+    tokenize,
+)
 
 _SCHEMA_PATH = "#/components/schemas/{model}"
 
@@ -31,6 +39,18 @@ def build_app(service: Service, gate: Gate) -> ASGIApp:
     @app.post("/v1/completions", openapi_extra=_takes(CompletionBody))
     async def completions(request: Request) -> Response:
         return await service.generate(CompletionBody, upload(request))
+
+    @app.post("/v1/responses", openapi_extra=_takes(ResponsesBody))
+    async def responses(request: Request) -> Response:
+        return await service.generate(ResponsesBody, upload(request))
+
+    @app.post("/v1/messages", openapi_extra=_takes(MessagesBody))
+    async def messages(request: Request) -> Response:
+        return await service.generate(MessagesBody, upload(request))
+
+    @app.post("/v1/messages/count_tokens", openapi_extra=_takes(CountTokensBody))
+    async def count_message_tokens(request: Request) -> Response:
+        return await service.answer(CountTokensBody, count_tokens, upload(request))
 
     @app.post("/tokenize", openapi_extra=_takes(TokenizeBody))
     async def tokenize_text(request: Request) -> Response:
@@ -79,7 +99,8 @@ def build_app(service: Service, gate: Gate) -> ASGIApp:
         return response
 
     # Bodies are parsed off the event loop, so FastAPI does not learn of their types by itself.
-    bodies: list[type[Body]] = [ChatBody, CompletionBody, TokenizeBody, DetokenizeBody]
+    bodies: list[type[Body]] = [ChatBody, CompletionBody, ResponsesBody, MessagesBody]
+    bodies += [CountTokensBody, TokenizeBody, DetokenizeBody]
     _, schemas = models_json_schema([(b, "validation") for b in bodies], ref_template=_SCHEMA_PATH)
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
     gate.metrics.known_paths = frozenset(app.openapi()["paths"])

@@ -9,6 +9,7 @@ import pydantic_core
 from pydantic import Field
 
 from glm_jax._src.core.sampling_params import MAX_LOGPROBS, SamplingParams
+from glm_jax._src.core.structured_outputs import StructuredOutputsParams
 from glm_jax._src.server.encoding import Encoder, ReplyContext
 from glm_jax._src.server.errors import ApiError
 from glm_jax._src.server.request import GenerationRequest
@@ -146,6 +147,39 @@ class ChatSettings(Body):
         return {name: value for name, value in pairs if value is not None}
 
 
+class StructuredOutputs(pydantic.BaseModel):
+    """vLLM's. `StructuredOutputsParams` checks that they fit together."""
+
+    json_schema: dict[str, Any] | str | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: Annotated[list[str], Field(fail_fast=True)] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    disable_any_whitespace: bool | None = None
+    whitespace_pattern: str | None = None
+    disable_additional_properties: bool | None = None
+    structural_tag: str | None = None
+
+    def to_params(self) -> StructuredOutputsParams | None:
+        given = self.model_dump(by_alias=True, exclude_none=True)
+        for name in ("disable_additional_properties", "structural_tag"):
+            if given.pop(name, None):
+                raise unsupported(f"structured_outputs.{name}")
+        return StructuredOutputsParams(**given) if given else None
+
+
+def json_format(
+    kind: str, schema: dict[str, Any] | None, param: str
+) -> StructuredOutputsParams | None:
+    """What one of OpenAI's formats asks for. `param` is the field that held it."""
+    if kind == "json_schema" and schema is None:
+        message = f"`{param}`: a format of type 'json_schema' needs a `schema`."
+        raise ApiError(400, "invalid_request", message, param=param)
+    if kind == "json_schema":
+        return StructuredOutputsParams(json=schema)
+    return StructuredOutputsParams(json_object=True) if kind == "json_object" else None
+
+
 class GenerationBody(Body):
     """Every API takes vLLM's sampling settings. `SamplingParams` checks their ranges."""
 
@@ -165,6 +199,7 @@ class GenerationBody(Body):
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    structured_outputs: StructuredOutputs = StructuredOutputs()
 
     @abc.abstractmethod
     def to_request(self) -> GenerationRequest: ...
@@ -176,7 +211,16 @@ class GenerationBody(Body):
         """`settings` are those that each API spells its own way."""
         shared = {name: getattr(self, name) for name in _SAMPLING_FIELDS}
         stop = [self.stop] if isinstance(self.stop, str) else self.stop
-        return SamplingParams(**shared | {"stop": tuple(filter(None, stop))} | settings)
+        shared["stop"] = tuple(filter(None, [*stop, *settings.pop("stop", ())]))
+        return SamplingParams(**shared | settings)
+
+    def constraint(self, wanted: StructuredOutputsParams | None) -> StructuredOutputsParams | None:
+        """`wanted` is what the API's own field for the format asks for."""
+        given = self.structured_outputs.to_params()
+        if given and wanted:
+            message = "Ask for a format or send `structured_outputs`, not both."
+            raise ApiError(400, "invalid_request", message, param="structured_outputs")
+        return given or wanted
 
 
-_SAMPLING_FIELDS = GenerationBody.model_fields.keys() - {"model", "stream"}
+_SAMPLING_FIELDS = GenerationBody.model_fields.keys() - {"model", "stream", "structured_outputs"}

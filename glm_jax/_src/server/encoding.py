@@ -15,7 +15,7 @@ from glm_jax._src.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 
-# Stands for a `LazyList` in encoded text. It is never sent, so no client can spell it.
+# Stands for a `LazyList` or `RawJson` in encoded text. It is never sent, so no client can spell it.
 _PLACEHOLDER = secrets.token_hex(16)
 _ENCODED_PLACEHOLDER = to_json(_PLACEHOLDER)
 
@@ -72,18 +72,29 @@ class LazyList:
         yield b"]"
 
 
+class RawJson:
+    """Text that is JSON already, and is sent as it stands."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def pieces(self) -> Iterator[bytes]:
+        yield self._text.encode()
+
+
 def json_pieces(value: Any) -> Iterator[bytes]:
     return _pieces(value, slice(None))
 
 
 def _pieces(value: Any, kept: slice) -> Iterator[bytes]:
-    lists: list[LazyList] = []
+    lists: list[LazyList | RawJson] = []
 
-    def set_aside(lazy: LazyList) -> str:
+    def set_aside(lazy: LazyList | RawJson) -> str:
         lists.append(lazy)
         return _PLACEHOLDER
 
-    first, *rest = to_json(value, fallback=set_aside)[kept].split(_ENCODED_PLACEHOLDER)
+    data = to_json(value, fallback=set_aside, inf_nan_mode="null")
+    first, *rest = data[kept].split(_ENCODED_PLACEHOLDER)
     yield first
     for lazy, text in zip(lists, rest, strict=True):
         yield from lazy.pieces()

@@ -19,6 +19,7 @@ from glm_jax._src.server.events import Choice, Event, Usage
 from glm_jax._src.server.limiter import Ticket
 from glm_jax._src.server.metrics import Metrics, SequenceTimes
 from glm_jax._src.server.request import GenerationRequest
+from glm_jax._src.text.grammar.matcher import Grammar
 
 # How far one stream's reader may fall behind.
 MAX_STREAM_BACKLOG_BYTES = 64 << 20
@@ -66,7 +67,7 @@ class Generation:
         self._times = [SequenceTimes(self._arrival) for _ in choices]
         self._num_running = len(choices)
 
-    def submit(self) -> None:
+    def submit(self, grammar: Grammar | None) -> None:
         for choice in self.choices:
             if choice.index % self._n == 0:
                 prompt = self._engine.prepare_prompt(choice.prompt_ids)
@@ -76,6 +77,7 @@ class Generation:
                 choice.params,
                 functools.partial(self._post, choice.index),
                 starts_in_reasoning=choice.starts_in_reasoning,
+                grammar=grammar,
             )
             self._handles.append(handle)
 

@@ -1,10 +1,12 @@
 """The one request type that every API translates to."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from glm_jax._src.core.sampling_params import SamplingParams
+from glm_jax._src.core.structured_outputs import StructuredOutputsParams
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -16,7 +18,28 @@ class Conversation:
     template_kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    tool_choice: str | Mapping[str, Any] = "auto"
     parallel_tool_calls: bool = True
+
+    @property
+    def max_calls(self) -> float:
+        """The most that the client is sent, even of a reply that no grammar held to it."""
+        if self.tool_choice == "none" and self.tools:
+            return 0
+        return math.inf if self.parallel_tool_calls else 1
+
+
+def function_tool(
+    name: str | None,
+    description: str | None,
+    parameters: Mapping[str, Any] | None,
+    strict: bool | None,
+    defer_loading: bool | None = None,
+) -> dict[str, Any]:
+    """Templates print the keys in this order, and leave out those that are None."""
+    function = {"name": name, "description": description, "parameters": parameters}
+    flags = {"strict": strict or None, "defer_loading": defer_loading or None}
+    return {"type": "function", "function": function | flags}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -24,6 +47,7 @@ class GenerationRequest:
     # A conversation, or raw prompts as text or token ids.
     prompt: Conversation | Sequence[str | list[int]]
     params: SamplingParams
+    structured_outputs: StructuredOutputsParams | None = None
     # Choices for each prompt.
     n: int = 1
     stream: bool = False

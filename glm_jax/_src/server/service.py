@@ -16,6 +16,7 @@ from glm_jax._src.engine.input_processor import InputProcessor
 from glm_jax._src.server.body import MAX_PROMPTS, Body, GenerationBody
 from glm_jax._src.server.budget import Budget
 from glm_jax._src.server.config import ServerConfig
+from glm_jax._src.server.constraints import compile_constraint, is_constrained
 from glm_jax._src.server.encoding import Encoder, ReplyContext
 from glm_jax._src.server.errors import ApiError
 from glm_jax._src.server.events import ChatChoice, Choice
@@ -136,20 +137,28 @@ class Service:
     async def _start(
         self, generation: Generation, kind: type[GenerationBody], data: bytearray
     ) -> Encoder:
-        def parse() -> tuple[GenerationRequest, Encoder]:
+        def parse() -> tuple[GenerationRequest, Encoder, bool]:
             body = self._parse(kind, data)
             context = ReplyContext(self.model_name, self.engine.tokenizer, generation.usage)
-            return body.to_request(), body.encoder(context)
+            request = body.to_request()
+            return request, body.encoder(context), is_constrained(request)
 
         # Parts of the body, such as its tools, stay with the request to its end.
         generation.reserve(len(data))
-        request, encoder = await self._workers.prepare(parse, len(data))
+        request, encoder, constrained = await self._workers.prepare(parse, len(data))
         # A small body can still ask for much: each choice has a parser and settings of its own.
         num_prompts = 1 if isinstance(request.prompt, Conversation) else len(request.prompt)
         per_sequence = _SEQUENCE_COST + _BIAS_COST * len(request.params.logit_bias or ())
         cost = request.n * (len(data) + num_prompts * per_sequence)
         generation.plan(request, await self._workers.prepare(lambda: self._choices(request), cost))
-        await self._workers.prepare(generation.submit, cost)
+        grammar, compiler = None, self.engine.input_processor.grammars
+        if constrained:
+            grammar = await self._workers.compile(lambda: compile_constraint(compiler, request))
+        if grammar and not hasattr(self.engine.ranks.runner, "post_masks"):
+            if request.structured_outputs or request.prompt.tool_choice not in ("auto", "none"):  # type: ignore[union-attr]
+                raise RequestError("This runner cannot constrain a reply.")
+            grammar = None
+        await self._workers.prepare(lambda: generation.submit(grammar), cost)
         return encoder
 
     def _parse(self, kind: type[_Body], data: bytearray) -> _Body:
@@ -163,10 +172,9 @@ class Service:
         if isinstance(conversation := request.prompt, Conversation):
             prompt = self.render(conversation, limit)
             self._check_size(request, [prompt.token_ids])
-            tools, parallel = DeclaredTools(conversation.tools), conversation.parallel_tool_calls
+            tools, max_calls = DeclaredTools(conversation.tools), conversation.max_calls
             return [
-                ChatChoice(i, prompt, p, tokenizer, tools, parallel_tool_calls=parallel)
-                for i, p in enumerate(params)
+                ChatChoice(i, prompt, p, tokenizer, tools, max_calls) for i, p in enumerate(params)
             ]
         prompts = [self.encode(p, limit) if isinstance(p, str) else p for p in conversation]
         self._check_size(request, prompts)

@@ -1,9 +1,10 @@
-"""vLLM's `/tokenize` and `/detokenize`."""
+"""vLLM's `/tokenize` and `/detokenize`, and Anthropic's count of tokens."""
 
 from glm_jax._src.core.errors import RequestError
 from glm_jax._src.server.body import Body, TokenIds
 from glm_jax._src.server.completions.body import ConversationBody
 from glm_jax._src.server.encoding import Json
+from glm_jax._src.server.messages.body import CountTokensBody
 from glm_jax._src.server.service import Service
 
 MAX_TEXT_BYTES = 64 << 20
@@ -42,6 +43,11 @@ def detokenize(service: Service, body: DetokenizeBody) -> Json:
     if (num_bytes := sum(len(token_bytes(i)) for i in ids)) > MAX_TEXT_BYTES:
         raise RequestError(f"The text would be {num_bytes} bytes; the limit is {MAX_TEXT_BYTES}.")
     return {"prompt": service.engine.tokenizer.decode(ids)}
+
+
+def count_tokens(service: Service, body: CountTokensBody) -> Json:
+    prompt = service.render(body.conversation(), _counting_limit(service))
+    return {"input_tokens": len(prompt.token_ids)}
 
 
 def _counting_limit(service: Service) -> int:

@@ -6,6 +6,7 @@ import pydantic
 from pydantic import Field, SkipValidation
 from typing_extensions import TypedDict
 
+from glm_jax._src.core.structured_outputs import StructuredOutputsParams
 from glm_jax._src.server.body import (
     MAX_CHOICES,
     MAX_PROMPTS,
@@ -13,6 +14,7 @@ from glm_jax._src.server.body import (
     GenerationBody,
     NumLogprobs,
     TokenIds,
+    json_format,
     unsupported,
 )
 from glm_jax._src.server.completions.encoder import ChatEncoder, CompletionEncoder, Options
@@ -26,7 +28,17 @@ class StreamOptions(pydantic.BaseModel):
     continuous_usage_stats: bool | None = None
 
 
+class NamedSchema(pydantic.BaseModel):
+    json_schema: dict[str, Any] | None = Field(None, alias="schema")
+
+
+class ResponseFormat(pydantic.BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
 class _ChoicesBody(GenerationBody):
+    response_format: ResponseFormat = ResponseFormat(type="text")
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     best_of: int | None = None
@@ -36,6 +48,12 @@ class _ChoicesBody(GenerationBody):
     def model_post_init(self, context: Any) -> None:
         if self.best_of not in (None, 1, self.n):
             raise unsupported("best_of", "Use `n`.")
+
+    def _constraint(self) -> StructuredOutputsParams | None:
+        kind, named = self.response_format.type, self.response_format.json_schema
+        return self.constraint(
+            json_format(kind, named.json_schema if named else None, "response_format")
+        )
 
     def _options(self) -> Options:
         return Options(
@@ -73,7 +91,12 @@ class CompletionBody(_ChoicesBody):
         if isinstance(prompts, str) or not prompts or isinstance(prompts[0], int):
             prompts = [prompts]
         return GenerationRequest(
-            prompt=prompts, params=params, n=self.n, stream=self.stream, stated_max_tokens=stated
+            prompt=prompts,
+            params=params,
+            structured_outputs=self._constraint(),
+            n=self.n,
+            stream=self.stream,
+            stated_max_tokens=stated,
         )
 
     def encoder(self, context: ReplyContext) -> Encoder:
@@ -149,8 +172,6 @@ class ConversationBody(ChatSettings):
     thinking: Thinking | None = None
 
     def conversation(self) -> Conversation:
-        if self.tool_choice not in ("auto", "none"):
-            raise unsupported("tool_choice", "A call cannot be forced: use 'auto' or 'none'.")
         if self.reasoning.max_tokens is not None:
             raise unsupported("reasoning", "Reasoning has no budget: set `effort` instead.")
         stated = "add_generation_prompt" in self.model_fields_set
@@ -159,7 +180,8 @@ class ConversationBody(ChatSettings):
             raise ApiError(400, "invalid_request", message, param="continue_final_message")
         return Conversation(
             messages=self.messages,
-            tools=self.tools if self.tool_choice == "auto" else None,
+            tools=self.tools,
+            tool_choice=self.tool_choice,
             template_kwargs=self._template_kwargs(),
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
@@ -197,6 +219,7 @@ class ChatBody(_ChoicesBody, ConversationBody):
         return GenerationRequest(
             prompt=self.conversation(),
             params=params,
+            structured_outputs=self._constraint(),
             n=self.n,
             stream=self.stream,
             stated_max_tokens=stated,
