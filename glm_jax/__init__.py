@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from glm_jax._src.core.sampling_params import SamplingParams
     from glm_jax._src.core.structured_outputs import StructuredOutputsParams
     from glm_jax._src.llm import LLM
+    from glm_jax._src.nn.model import GlmForCausalLM
     from glm_jax._src.ops.comm.allreduce_norm import fused_allreduce_rms_norm
     from glm_jax._src.ops.comm.workspace import Workspace, WorkspaceUnavailable, max_deferred_tokens
     from glm_jax._src.ops.moe.output import MoEOutput, UnfinalizedMoEOutput
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 __all__ = [
     "LLM",
     "GlmError",
+    "GlmForCausalLM",
     "MoEOutput",
     "SamplingParams",
     "StructuredOutputsParams",
@@ -29,6 +31,7 @@ __all__ = [
 _MODULE_OF = {
     "LLM": "llm",
     "GlmError": "core.errors",
+    "GlmForCausalLM": "nn.model",
     "MoEOutput": "ops.moe.output",
     "SamplingParams": "core.sampling_params",
     "StructuredOutputsParams": "core.structured_outputs",

@@ -82,6 +82,19 @@ def half_split_selection(model: GlmMoeDsaForCausalLM, tokens: np.ndarray) -> np.
         return first_selection(model, tokens)
 
 
+def gradient_sketches(folder: Path, tokens: np.ndarray) -> np.ndarray:
+    """Of the mean next-token loss, for each parameter in the order of their names."""
+    model = GlmMoeDsaForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    oracle.use_config_epsilon(model)
+    ids = torch.from_numpy(tokens[None]).long()
+    model(ids, labels=ids).loss.backward()
+    sketches = []
+    for name, parameter in sorted(model.named_parameters()):
+        gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        sketches.append((name, references.sketch(gradient.numpy())))
+    return np.array(sketches, [("name", "U64"), ("sketch", "f4", references.SKETCH_SIZE)])
+
+
 def compute(name: str, folder: Path) -> dict[str, np.ndarray]:
     case = references.CASES[name]
     references.write_case(name, folder)
@@ -105,7 +118,13 @@ def compute(name: str, folder: Path) -> dict[str, np.ndarray]:
         states = model(torch.from_numpy(tokens[:1]), output_hidden_states=True).hidden_states
         return torch.cat(states[:-1]).numpy()
 
+    def logits() -> np.ndarray:
+        every = model(torch.from_numpy(tokens[:1])).logits[0].numpy()
+        return every[references.LOGIT_POSITIONS]
+
     extras = {
+        "logits": logits,
+        "gradients": lambda: gradient_sketches(folder, tokens[0]),
         "bfloat16": lambda: in_bfloat16(fp8_cache=False),
         "fp8": lambda: in_bfloat16(fp8_cache=True),
         "hidden_states": hidden_states,

@@ -19,6 +19,8 @@ import numpy as np
 from tests.support.checkpoints import KERNEL_SIZES, RECIPES, make_checkpoint
 
 FOLDER = Path(__file__).parents[1] / "parity" / "reference"
+LOGIT_POSITIONS = slice(None, None, 8)
+SKETCH_SIZE = 127
 
 
 class Case(NamedTuple):
@@ -29,6 +31,8 @@ class Case(NamedTuple):
     # bfloat16, fp8: like float32, from transformers in BF16, without and with an FP8 cache.
     # hidden_states: [layers, length, hidden], the residual stream entering each layer.
     # selected, selected_half_split: [length, index_topk], layer 0's positions, sorted, -1 padded.
+    # logits: [positions, vocab], the first sequence's at LOGIT_POSITIONS.
+    # gradients: for each parameter, its name and the `sketch` of its gradient.
     extras: tuple[str, ...] = ()
 
 
@@ -54,7 +58,11 @@ _OPTIONS = {"fp8-block": _ALL_FULL, "fp8-tensor": _ALL_FULL}
 _LONG = {**KERNEL_SIZES, **_TWO_LAYERS, "num_attention_heads": 2, "index_topk": 2048}
 
 CASES = {
-    **{recipe: Case(recipe, _OPTIONS.get(recipe, _TWO_LAYERS)) for recipe in RECIPES},
+    **{
+        recipe: Case(recipe, _OPTIONS.get(recipe, _TWO_LAYERS), extras=("logits",))
+        for recipe in RECIPES
+    },
+    "gradients": Case("bf16", _TWO_LAYERS, (192,), extras=("gradients",)),
     "bound": Case("modelopt-nvfp4", {}, (8, 24, 64, 32), 8, ("bfloat16", "fp8")),
     "long": Case(
         "modelopt-nvfp4", {**_LONG, "mtp": True, "edit": sharpen_attention}, (2040, 20, 120, 20)
@@ -79,6 +87,13 @@ def load_case(name, folder):
         "the seeded checkpoint has changed: run python -m scripts.make_references"
     )
     return stored
+
+
+def sketch(array):
+    """A few signed sums, with every value in one of them. Any wrong value changes its sum."""
+    signs = np.random.PCG64(array.size).random_raw(array.size) >> 63
+    terms = np.where(signs, 1.0, -1.0) * np.ravel(array)
+    return np.bincount(np.arange(array.size) % SKETCH_SIZE, terms, SKETCH_SIZE)
 
 
 def digest(folder):

@@ -1,7 +1,8 @@
 """Quantizes matrices and writes checkpoints as their publishers do, with numpy alone."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -80,42 +81,47 @@ def quantization_config(format: Format, ignore: Sequence[str] = ()) -> dict[str,
 def write_checkpoint(
     folder: Path,
     config: Mapping[str, Any],
-    tensors: Mapping[str, np.ndarray],
+    tensors: Mapping[str, np.ndarray] | Iterable[tuple[str, np.ndarray]],
     *,
     shard_bytes: int = 5 << 30,
 ) -> None:
-    """Writes config.json and the tensors: one file, or numbered shards with their index."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for stale in [*folder.glob("model*.safetensors"), *folder.glob(INDEX_FILE)]:
-        stale.unlink()
-    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    """Writes config.json and the tensors: one file, or numbered shards with their index.
 
-    shards = _split(tensors.items(), shard_bytes)
-    if len(shards) == 1:
-        _save(shards[0], folder / "model.safetensors")
-        return
-    weight_map: dict[str, str] = {}
-    for number, shard in enumerate(shards, 1):
-        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        _save(shard, folder / file)
-        weight_map |= dict.fromkeys(shard, file)
-    total_size = sum(tensor.nbytes for tensor in tensors.values())
-    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
-    (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n")
+    It holds one shard in memory. Weights already in `folder` stay until all the new are written.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    pairs = tensors.items() if isinstance(tensors, Mapping) else tensors
+    with tempfile.TemporaryDirectory(dir=folder) as staging:
+        sizes = []
+        for number, shard in enumerate(_split(pairs, shard_bytes)):
+            _save(shard, Path(staging, str(number)))
+            sizes.append({name: tensor.nbytes for name, tensor in shard.items()})
+        for stale in [*folder.glob("model*.safetensors"), *folder.glob(INDEX_FILE)]:
+            stale.unlink()
+        weight_map: dict[str, str] = {}
+        for number, names in enumerate(sizes):
+            part = f"-{number + 1:05}-of-{len(sizes):05}" if len(sizes) > 1 else ""
+            Path(staging, str(number)).rename(folder / f"model{part}.safetensors")
+            weight_map |= dict.fromkeys(names, f"model{part}.safetensors")
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    if len(sizes) > 1:
+        total_size = sum(sum(shard.values()) for shard in sizes)
+        index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+        (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n")
 
 
 def _split(
     tensors: Iterable[tuple[str, np.ndarray]], shard_bytes: int
-) -> list[dict[str, np.ndarray]]:
-    shards: list[dict[str, np.ndarray]] = [{}]
+) -> Iterator[dict[str, np.ndarray]]:
+    shard: dict[str, np.ndarray] = {}
     used = 0
     for name, tensor in tensors:
-        if shards[-1] and used + tensor.nbytes > shard_bytes:
-            shards.append({})
-            used = 0
-        shards[-1][name] = np.asarray(tensor, order="C")  # safetensors ignores strides.
+        if shard and used + tensor.nbytes > shard_bytes:
+            yield shard
+            shard, used = {}, 0
+        shard[name] = np.asarray(tensor, order="C")  # safetensors ignores strides.
         used += tensor.nbytes
-    return shards
+    yield shard
 
 
 def _save(tensors: dict[str, np.ndarray], path: Path) -> None:

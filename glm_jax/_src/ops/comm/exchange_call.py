@@ -138,7 +138,7 @@ def on_each_device(
             _last_results.put(workspace, after)
         return call(*operands)
 
-    def outer(*arguments: jax.Array | None) -> Sequence[jax.Array]:
+    def outer(*arguments: Any) -> Sequence[jax.Array]:
         specs = (PartitionSpec(), *(tokens if split else PartitionSpec() for split in by_token))
         return jax.shard_map(
             inner,
