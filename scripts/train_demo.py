@@ -99,7 +99,7 @@ def main() -> None:
         held_out = pool.apply_async(make_shard, [f"{args.seed} held out"], {"held_out": True})
         data = training_batches(pool.imap(make_shard, [f"{args.seed} {i}" for i in range(shards)]))
         state = train(args, data, held_out.get(), started)
-    export.export(args.output, jax.device_get(state.params), tokenizer)  # type: ignore[arg-type]
+    export.export(args.output, state.student.glm, tokenizer)
     print(f"{time.monotonic() - started:.0f} s: wrote {args.output}")
 
 

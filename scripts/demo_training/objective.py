@@ -5,9 +5,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from flax import nnx
 
-from demo_training import model
 from demo_training.batches import RECENT_TOKENS, Batch
+from demo_training.student import LAYERS, VOCABULARY, Student
+from glm_jax import GlmForCausalLM
 
 DRAFTS = 3
 LOOKUP_LAYER = 2  # Its indexer finds far evidence, and two of its heads copy from the prompt.
@@ -23,23 +25,35 @@ class Report(NamedTuple):
     losses: dict[str, jax.Array]
     wrong: jax.Array  # bool [rows, T]: a reply token that is not the model's first choice.
     draft_rates: jax.Array  # [DRAFTS]: how often all drafts up to this one are right.
-    expert_load: jax.Array
+    expert_load: jax.Array  # [layers after the first, experts]: the share of tokens that pick each.
 
 
 def _mean(values: jax.Array, weights: jax.Array) -> jax.Array:
     return (values * weights).sum() / jnp.maximum(weights.sum(), 1)
 
 
-def _with_quantized_experts(params: model.Params, enabled: bool) -> model.Params:
-    """Rounds on the way forward only. The MTP layer, last in each stack, stays unquantized."""
-    rounded = dict(params)
-    in_trunk = (jnp.array(model.ROUTED_LAYERS) < model.LAYERS)[:, None, None, None]
-    for name, weight in params.items():
-        if name.startswith("mlp.experts."):
-            fixed = jax.lax.stop_gradient(weight)
-            error = model.round_to_nvfp4(fixed) - fixed
-            rounded[name] = weight + jnp.where(enabled & in_trunk, error, 0)
-    return rounded
+def round_to_nvfp4(weight: jax.Array) -> jax.Array:
+    """The values that a stack of [out, in] matrices has once it is stored as NVFP4."""
+    blocks = weight.reshape(*weight.shape[:-1], -1, 16)
+    block_max = jnp.abs(blocks).max(-1, keepdims=True)
+    matrix_scale = block_max.max((-3, -2), keepdims=True) / (6 * 448)
+    scale = jax.lax.reduce_precision(block_max / (6 * matrix_scale), 8, 3) * matrix_scale
+    value = jnp.clip(blocks / scale, -6, 6)
+    spacing = jnp.where(jnp.abs(value) < 2, 0.5, jnp.where(jnp.abs(value) < 4, 1.0, 2.0))
+    return (jnp.round(value / spacing) * spacing * scale).reshape(weight.shape)
+
+
+def _with_quantized_experts(glm: GlmForCausalLM, enabled: bool) -> GlmForCausalLM:
+    """Rounds on the way forward only. The MTP layer stays unquantized."""
+    glm = nnx.clone(glm)
+    for layer in glm.model.layers[1:LAYERS]:
+        experts = layer.mlp.experts
+        for weight, matrices in ((experts.gate_up_proj, 2), (experts.down_proj, 1)):
+            count, rows, columns = weight.shape
+            fixed = jax.lax.stop_gradient(weight[...]).reshape(count, matrices, -1, columns)
+            error = (round_to_nvfp4(fixed) - fixed).reshape(count, rows, columns)
+            weight[...] += jnp.where(enabled, error, 0)
+    return glm
 
 
 def _ranking_loss(scores: jax.Array, keep: jax.Array, drop: jax.Array) -> jax.Array:
@@ -49,8 +63,8 @@ def _ranking_loss(scores: jax.Array, keep: jax.Array, drop: jax.Array) -> jax.Ar
     return jax.nn.softplus(worst_kept) + jax.nn.softplus(worst_dropped)
 
 
-def loss(params: model.Params, batch: Batch, phase: Phase) -> tuple[jax.Array, Report]:
-    params = _with_quantized_experts(params, phase.quantized)
+def loss(student: Student, batch: Batch, phase: Phase) -> tuple[jax.Array, Report]:
+    glm = _with_quantized_experts(student.glm, phase.quantized)
     columns = jnp.arange(batch.tokens.shape[1])
     back = columns[:, None] - columns
     visible = (back >= 0) & (batch.example[:, :, None] == batch.example[:, None])
@@ -58,59 +72,71 @@ def loss(params: model.Params, batch: Batch, phase: Phase) -> tuple[jax.Array, R
     recent, far = visible & (distance < RECENT_TOKENS), visible & (distance >= _FAR)
     is_evidence = batch.is_evidence[:, None] > 0
     wanted = recent | (visible & is_evidence & (batch.seeks_evidence[..., None] > 0))
-    score_bias = jnp.where(visible, 0.0, -jnp.inf)
 
-    def predict(hidden: jax.Array, ahead: int) -> tuple[jax.Array, jax.Array]:
-        logits = model.linear(hidden, params["lm_head"], jnp.float32)
-        targets = jnp.roll(batch.tokens[: len(hidden)], -ahead, axis=1)
-        surprise = optax.softmax_cross_entropy(logits, jax.nn.one_hot(targets, model.VOCABULARY))
+    def predict(logits: jax.Array, ahead: int) -> tuple[jax.Array, jax.Array]:
+        targets = jnp.roll(batch.tokens[: len(logits)], -ahead, axis=1)
+        surprise = optax.softmax_cross_entropy(logits, jax.nn.one_hot(targets, VOCABULARY))
         return surprise, logits.argmax(-1) == targets
 
-    # A product with one-hot rows has a far cheaper gradient than a gather has.
-    one_hot = jax.nn.one_hot(batch.tokens, model.VOCABULARY, dtype=jnp.bfloat16)
-    embedded = model.linear(one_hot, params["model.embed_tokens"].T)
-    hidden, layers = model.trunk(params, embedded, batch.positions, score_bias)
+    shown = {"output_routed_experts": True, "output_index_scores": True}
+    trunk = glm(
+        batch.tokens,
+        position_ids=batch.positions,
+        segment_ids=batch.example,
+        output_hidden_states=True,
+        output_attentions=True,
+        **shown,
+    )
     predicts_reply = jnp.roll(batch.is_reply, -1, axis=1)
-    surprise, right = predict(hidden, 1)
+    surprise, right = predict(trunk.logits, 1)
     losses = {"reply": _mean(surprise, predicts_reply * (1 + 3 * (batch.copy_distance > 0)))}
 
     # Drafting is the easier job, so a quarter of the rows is enough for it.
-    few = slice(max(1, len(hidden) // 4))
-    states, draft_layer = model.drafts(
-        params, embedded[few], hidden[few], batch.positions[few], score_bias[few], DRAFTS
+    few = slice(max(1, len(batch.tokens) // 4))
+    drafts = glm.draft(
+        batch.tokens[few],
+        trunk.hidden_states[-1][few],
+        position_ids=batch.positions[few],
+        segment_ids=batch.example[few],
+        num_drafts=DRAFTS,
+        **shown,
     )
     counted, accepted, draft_losses, draft_rates = predicts_reply[few], jnp.array(True), [], []
-    for ahead, state in enumerate(states, start=2):
+    for ahead, draft in enumerate(drafts, start=2):
         counted *= jnp.roll(batch.is_reply[few], -ahead, axis=1)
-        surprise, draft_right = predict(state, ahead)
+        surprise, draft_right = predict(draft.logits, ahead)
         accepted &= draft_right
         draft_losses.append(_mean(surprise, counted))
         draft_rates.append(_mean(accepted, counted))
     losses["draft"] = 0.1 * sum(draft_losses, jnp.zeros(()))
 
     query_weights = (batch.example > 0) * (1 + 3 * predicts_reply + 12 * batch.seeks_evidence)
-    for name, weight, output, keep, drop in [
-        ("index_recent", 0.03, layers[0], recent, far),
-        ("index_lookup", 0.1, layers[LOOKUP_LAYER], wanted, far & ~is_evidence),
-        ("index_draft", 0.01, draft_layer, wanted[few], (far & ~is_evidence)[few]),
+    for name, weight, scores, keep, drop in [
+        ("index_recent", 0.03, trunk.index_scores[0], recent, far),
+        ("index_lookup", 0.1, trunk.index_scores[LOOKUP_LAYER], wanted, far & ~is_evidence),
+        ("index_draft", 0.01, drafts[0].index_scores[0], wanted[few], (far & ~is_evidence)[few]),
     ]:
-        assert output.index_scores is not None
-        ranking = _ranking_loss(output.index_scores, keep, drop)
+        ranking = _ranking_loss(scores, keep, drop)
         losses[name] = weight * _mean(ranking, query_weights[: len(ranking)])
 
     # Left alone, a copying head appears only after a plateau of unpredictable length.
     is_source = back == batch.copy_distance[..., None] - 1
-    on_source = (layers[LOOKUP_LAYER].attention[:, :2] * is_source[:, None]).sum(-1).mean(1)
+    on_source = (trunk.attentions[LOOKUP_LAYER][:, :2] * is_source[:, None]).sum(-1).mean(1)
     losses["copy"] = 0.1 * _mean(-jnp.log(on_source + 1e-4), batch.copy_distance > 0)
 
     # Matching a question to its fact needs the name on both sides, and neither side gains from
     # carrying it alone. One probe for both makes them carry it, and in the same way.
-    entering = model.rms_norm(layers[LOOKUP_LAYER - 1].hidden, jnp.ones(()))
-    guesses = model.linear(entering, params["name_probe"], jnp.float32)
+    entering = trunk.hidden_states[LOOKUP_LAYER].astype(jnp.float32)
+    entering *= jax.lax.rsqrt((entering**2).mean(-1, keepdims=True) + 1e-5)
+    guesses = entering @ student.name_probe[...].T
     names = jax.nn.one_hot(batch.latest_name - 1, guesses.shape[-1])
     matters = (batch.latest_name > 0) * (1 + 4 * (batch.is_evidence + batch.seeks_evidence))
     losses["name"] = 0.2 * _mean(optax.softmax_cross_entropy(guesses, names), matters)
 
-    loads = [layer.expert_load for layer in [*layers, draft_layer] if layer.expert_load is not None]
-    report = Report(losses, ~right & (predicts_reply > 0), jnp.stack(draft_rates), jnp.stack(loads))
+    loads = [
+        jax.nn.one_hot(routes, glm.config.n_routed_experts).sum(-2).mean((0, 1))
+        for routes in (trunk.routed_experts[:, :, 1:], drafts[0].routed_experts)
+    ]
+    wrong = ~right & (predicts_reply > 0)
+    report = Report(losses, wrong, jnp.stack(draft_rates), jnp.concatenate(loads))
     return sum(losses.values(), jnp.zeros(())), report

@@ -6,15 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import nnx
 
-from demo_training import model, objective
+from demo_training import objective
 from demo_training.batches import Batch
-
-_ROUTER_BIAS = "mlp.gate.e_score_correction_bias"
+from demo_training.student import Student
 
 
 class State(NamedTuple):
-    params: model.Params
+    student: Student
     optimizer: optax.OptState
 
 
@@ -29,9 +29,20 @@ def _orthogonalize(update: jax.Array) -> jax.Array:
     return (x.mT if rows > columns else x).astype(jnp.float32) * max(1, rows / columns) ** 0.5
 
 
-def _method(name: str) -> str:
-    is_matrix = name in model.LAYER_TENSORS and len(model.LAYER_TENSORS[name][1]) > 1
-    return "muon" if is_matrix and not name.endswith(("mlp.gate", "weights_proj")) else "adam"
+def _orthogonalize_all(updates: optax.Updates) -> optax.Updates:
+    """Those of one shape as one stack, which takes far fewer kernels."""
+    leaves, structure = jax.tree.flatten(updates)
+    results = {
+        shape: iter(_orthogonalize(jnp.stack([leaf for leaf in leaves if leaf.shape == shape])))
+        for shape in dict.fromkeys(leaf.shape for leaf in leaves)
+    }
+    return jax.tree.unflatten(structure, [next(results[leaf.shape]) for leaf in leaves])
+
+
+def _method(path: jax.tree_util.KeyPath, value: jax.Array) -> str:
+    names = set(jax.tree_util.keystr(path, simple=True, separator=".").split("."))
+    is_matrix = "layers" in names and value.ndim > 1
+    return "muon" if is_matrix and not names & {"gate", "weights_proj"} else "adam"
 
 
 _OPTIMIZER = optax.chain(
@@ -40,23 +51,23 @@ _OPTIMIZER = optax.chain(
         {
             "muon": optax.chain(
                 optax.trace(0.92, nesterov=True),
-                optax.stateless_with_tree_map(lambda update, _: _orthogonalize(update)),
+                optax.stateless(lambda updates, _: _orthogonalize_all(updates)),
                 optax.add_decayed_weights(0.05),
                 optax.scale(-0.012),
             ),
             "adam": optax.adamw(3e-3, b2=0.98, weight_decay=0.01),
         },
-        lambda params: {name: _method(name) for name in params},
+        lambda params: jax.tree.map_with_path(_method, params),
     ),
 )
 
 
 def initial_state(seed: int) -> State:
     """On the host, so that nothing but the step is compiled."""
-    params = model.initial_params(seed)
-    shapes = jax.eval_shape(_OPTIMIZER.init, params)
+    student = Student(seed)
+    shapes = jax.eval_shape(_OPTIMIZER.init, nnx.state(student, nnx.Param))
     zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
-    return jax.device_put(State(params, zeros))  # type: ignore[arg-type]
+    return State(student, jax.device_put(zeros))
 
 
 def phase_at(progress: float) -> objective.Phase:
@@ -65,14 +76,16 @@ def phase_at(progress: float) -> objective.Phase:
 
 
 def _step(state: State, rows: jax.Array, phase: objective.Phase) -> tuple[State, objective.Report]:
-    batch = Batch(*rows.astype(jnp.int32))
-    gradients, report = jax.grad(objective.loss, has_aux=True)(state.params, batch, phase)
-    updates, optimizer = _OPTIMIZER.update(gradients, state.optimizer, state.params)
+    student, batch = state.student, Batch(*rows.astype(jnp.int32))
+    gradients, report = nnx.grad(objective.loss, has_aux=True)(student, batch, phase)
+    params = nnx.state(student, nnx.Param)
+    updates, optimizer = _OPTIMIZER.update(gradients, state.optimizer, params)
+    nnx.update(student, jax.tree.map(lambda p, u: p + phase.learning_rate * u, params, updates))
     # The router's bias has no gradient. It moves against each expert's load.
-    even_load = model.EXPERTS_PER_TOKEN / model.EXPERTS
-    updates[_ROUTER_BIAS] = 1e-3 * jnp.sign(even_load - report.expert_load)
-    params = jax.tree.map(lambda p, u: p + phase.learning_rate * u, state.params, updates)
-    return State(params, optimizer), report
+    for layer, load in zip(student.glm.model.layers[1:], report.expert_load, strict=True):
+        push = phase.learning_rate * 1e-3 * jnp.sign(load.mean() - load)
+        layer.mlp.gate.e_score_correction_bias[...] += push
+    return State(student, optimizer), report
 
 
 step = jax.jit(_step, donate_argnums=0)

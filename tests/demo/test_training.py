@@ -9,7 +9,8 @@ import tokenizers
 
 pytest.importorskip("tokenizers.trainers", reason="the train extra needs tokenizers 0.23")
 
-from demo_training import batches, exam, export, model, tasks, text
+from demo_training import batches, exam, export, objective, optimizer, tasks, text
+from demo_training.student import Student
 
 from glm_jax._src.core.engine_config import EngineConfig
 from glm_jax._src.runner.layout import Layout
@@ -58,23 +59,22 @@ def test_copy_hints_point_at_the_token_that_comes_next(tokenizer):
 
 
 def test_the_export_holds_the_rounded_experts_that_training_saw(tmp_path, tokenizer):
-    params = model.initial_params(seed=1)
-    export.export(tmp_path, params, tokenizer)
+    glm = Student(seed=1).glm
+    export.export(tmp_path, glm, tokenizer)
     layout = Layout.settle(EngineConfig(str(tmp_path), dtype="float32"))
     assert layout.drafts == 3
     assert layout.model == Layout.settle(EngineConfig()).model
 
-    name, shape = "model.layers.2.mlp.experts.5.down_proj", (model.HIDDEN, model.MLP_WIDTH)
+    name, shape = "model.layers.2.mlp.experts.5.down_proj", (128, 256)
     loaded = np.asarray(layout.source(0).matrix(name, shape))
-    unrounded = params["mlp.experts.down_proj"][model.ROUTED_LAYERS.index(2), 5]
-    assert np.isclose(loaded, jax.jit(model.round_to_nvfp4)(unrounded), rtol=1e-4).mean() > 0.999
+    unrounded = glm.model.layers[2].mlp.experts.down_proj[5]
+    assert (
+        np.isclose(loaded, jax.jit(objective.round_to_nvfp4)(unrounded), rtol=1e-4).mean() > 0.999
+    )
     assert np.isclose(loaded, unrounded, rtol=1e-4).mean() < 0.1
 
 
 def test_a_training_step_keeps_the_shapes_of_the_state_it_donates():
-    pytest.importorskip("optax")
-    from demo_training import optimizer
-
     state = optimizer.initial_state(seed=0)
     rows = np.zeros((len(batches.Batch._fields), 4, batches.ROW_LENGTH), np.int16)
     after, report = jax.eval_shape(optimizer.step, state, rows, optimizer.phase_at(0.5))
