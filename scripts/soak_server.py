@@ -22,6 +22,7 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 MUST_END_AT_ZERO = (
     "vllm:num_requests_running",
     "vllm:num_requests_waiting",
@@ -43,6 +44,11 @@ BAD_REQUESTS = [
     (CHAT, b'{"messages": [{"role": "robot"}]}'),
     (CHAT, b'{"messages": ' + b"[" * 10_000),
     (CHAT, b"\xff\x00"),
+    (MESSAGES, b'{"messages": [{"role": "user", "content": "a"}]}'),
+    (MESSAGES, b'{"max_tokens": 1, "messages": [{"role": "user", "content": [{"type": 5}]}]}'),
+    (f"{MESSAGES}/count_tokens", b'{"messages": []}'),
+    (RESPONSES, b'{"input": "a", "previous_response_id": "resp_1"}'),
+    (RESPONSES, b'{"input": [{"type": "function_call", "arguments": "{"}]}'),
 ]
 
 
@@ -50,44 +56,60 @@ class Fault(Exception):
     """The server did something wrong."""
 
 
-def good_request(rng: random.Random) -> tuple[str, dict[str, Any]]:
+def good_request(rng: random.Random, max_tokens: int) -> tuple[str, dict[str, Any]]:
     # A few shared openings hit the prefix cache; the rest churns it.
     text = f"Notes, part {rng.randrange(8)}. " * rng.randrange(12)
     text += " ".join(str(rng.randrange(1000)) for _ in range(rng.randrange(1, 20)))
-    body = {
-        "max_tokens": rng.randrange(1, 24),
-        "ignore_eos": True,
+    messages = [{"role": "user", "content": text}]
+    choices = {
+        "max_tokens": max_tokens,
         "return_token_ids": True,
         "n": rng.choice([1, 1, 1, 2]),
-        "temperature": rng.choice([0, 0.7, 1]),
-        "stream": rng.random() < 0.5,
         "stream_options": {"include_usage": True},
     }
-    if rng.random() < 0.5:
-        return CHAT, body | {"messages": [{"role": "user", "content": text}]}
-    return COMPLETIONS, body | {"prompt": text, "logprobs": rng.choice([None, 2])}
+    bodies = {
+        CHAT: choices | {"messages": messages},
+        COMPLETIONS: choices | {"prompt": text, "logprobs": rng.choice([None, 2])},
+        MESSAGES: {"messages": messages, "max_tokens": max_tokens},
+        RESPONSES: {"input": messages, "max_output_tokens": max_tokens},
+    }
+    path, temperature = rng.choice(list(bodies)), rng.choice([0, 0.7, 1])
+    common = {"ignore_eos": True, "temperature": temperature, "stream": rng.random() < 0.5}
+    return path, bodies[path] | common
+
+
+def events_of(path: str, data: bytes) -> list[dict[str, Any]]:
+    """A stream's events, up to the one that holds the usage."""
+    events = [json.loads(line[6:]) for line in data.splitlines() if line.startswith(b"data: {")]
+    last = events[-1] if events else {}
+    if error := last.get("response", last).get("error"):
+        raise Fault(f"A stream failed: {error['message']}")
+    if path == MESSAGES and last.get("type") == "message_stop":
+        return events[:-1]
+    if path == RESPONSES and last.get("type") == "response.incomplete":
+        return [last["response"]]
+    if path in (CHAT, COMPLETIONS) and data.endswith(b"data: [DONE]\n\n"):
+        return events
+    raise Fault(f"A stream from {path} lacks its last event.")
 
 
 async def send_good(session: aiohttp.ClientSession, rng: random.Random) -> None:
-    path, body = good_request(rng)
+    max_tokens = rng.randrange(1, 24)
+    path, body = good_request(rng, max_tokens)
     async with session.post(path, json=body) as response:
         data = await response.read()
     if response.status != 200:
         raise Fault(f"A good request got {response.status}: {data[:200]!r}")
-    if not body["stream"]:
-        events = [json.loads(data)]
-    elif data.endswith(b"data: [DONE]\n\n"):
-        events = [json.loads(line[6:]) for line in data.splitlines() if line.startswith(b"data: {")]
+    events = events_of(path, data) if body["stream"] else [json.loads(data)]
+    if path in (MESSAGES, RESPONSES):  # These give no token ids.
+        counted = events[-1]["usage"]["output_tokens"]
+        lengths = [counted]
     else:
-        raise Fault("A stream ended without [DONE].")
-    if "error" in events[-1]:
-        raise Fault(f"A stream failed: {events[-1]['error']['message']}")
-    lengths = [0] * body["n"]
-    for choice in (choice for event in events for choice in event["choices"]):
-        lengths[choice["index"]] += len(choice["token_ids"])
-    counted = events[-1]["usage"]["completion_tokens"]
-    if lengths != [body["max_tokens"]] * body["n"] or counted != sum(lengths):
-        raise Fault(f"Asked for {body['max_tokens']} tokens; got {lengths}, counted as {counted}.")
+        counted, lengths = events[-1]["usage"]["completion_tokens"], [0] * body["n"]
+        for choice in (choice for event in events for choice in event["choices"]):
+            lengths[choice["index"]] += len(choice["token_ids"])
+    if set(lengths) != {max_tokens} or counted != sum(lengths):
+        raise Fault(f"Asked for {max_tokens} tokens; got {lengths}, counted as {counted}.")
 
 
 async def send_bad(session: aiohttp.ClientSession, rng: random.Random) -> None:
@@ -100,10 +122,10 @@ async def send_bad(session: aiohttp.ClientSession, rng: random.Random) -> None:
 
 async def abandon(session: aiohttp.ClientSession, rng: random.Random) -> None:
     """Hangs up after 1 ms to 10 s, or some way into the stream."""
-    path, body = good_request(rng)
+    path, body = good_request(rng, 500)
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(None if body["stream"] else 10 ** rng.uniform(-3, 1)):
-            async with session.post(path, json=body | {"max_tokens": 500}) as response:
+            async with session.post(path, json=body) as response:
                 for _ in range(rng.randrange(4)):
                     await response.content.readany()
                 response.close()
