@@ -2,53 +2,44 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import dataclasses
 import functools
-import numbers
 import os
 import queue
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from tqdm.auto import tqdm
 
 from glm_jax._src.core.engine_config import EngineConfig
 from glm_jax._src.core.errors import ConfigError, EngineError, RequestError
 from glm_jax._src.core.sampling_params import SamplingParams
 from glm_jax._src.engine.deltas import Delta, EngineStats
-from glm_jax._src.engine.engine import Engine, RequestHandle
-from glm_jax._src.engine.input_processor import TokenIds
-from glm_jax._src.engine.outputs import RequestOutput, join_deltas
+from glm_jax._src.engine.engine import Engine
+from glm_jax._src.engine.jobs import Job, Params, Prompt, make_job, make_jobs
+from glm_jax._src.engine.outputs import RequestOutput, join_deltas, parse_chat
+from glm_jax._src.engine.replicas import Replicas
 from glm_jax._src.text.chat_template import ChatPrompt, ChatTemplate
+from glm_jax._src.text.declared_tools import DeclaredTools
 from glm_jax._src.text.grammar.compiler import ToolChoice
-from glm_jax._src.text.grammar.matcher import Grammar
 from glm_jax._src.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     import jax
 
-# A mapping holds "prompt" or "prompt_token_ids", as in vLLM.
-Prompt = str | TokenIds | ChatPrompt | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
-Params = SamplingParams | Sequence[SamplingParams] | None
-
-
-class _Job(NamedTuple):
-    text: str | None
-    token_ids: np.ndarray
-    starts_in_reasoning: bool
-    params: SamplingParams
-    grammar: Grammar | None
 
 
 class LLM:
     """Loads a model and serves it from a background thread.
 
     `model` is a folder or a Hugging Face id; None is the demo model. `options` are the CLI's engine
-    flags, with underscores. The ranks are devices of this process, or those of `mesh`.
+    flags, with underscores. The ranks are devices of this process, or those of `mesh`. A mesh
+    with more devices than ranks holds several replicas, and requests are spread over them.
     Several threads may call one `LLM`, and their requests share steps.
     """
 
@@ -66,13 +57,13 @@ class LLM:
             stages = options.get("pipeline_parallel_size") or 1
             options.setdefault("tensor_parallel_size", max(mesh.size // stages, 1))
         config = EngineConfig(model=None if model is None else os.fspath(model), **options)
-        self._engine = Engine.start(config, mesh=mesh)
-        weakref.finalize(self, self._engine.close)
+        self._replicas = Replicas.start(config, mesh)
+        weakref.finalize(self, self._replicas.close)
 
     @classmethod
     def _from_engine(cls, engine: Engine) -> LLM:
         llm = cls.__new__(cls)
-        llm._engine = engine
+        llm._replicas = Replicas([engine])
         return llm
 
     def generate(
@@ -86,7 +77,18 @@ class LLM:
 
         An invalid prompt raises before any runs. One that fails later has its `error` set.
         """
-        return self._run(self._prepare_all(prompts, sampling_params), use_tqdm)
+        return self._run(make_jobs(self._engine, prompts, sampling_params), use_tqdm)
+
+    async def generate_async(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None
+    ) -> list[RequestOutput]:
+        """`generate` that leaves the event loop free. Cancelling it aborts its requests."""
+        jobs = await asyncio.to_thread(make_jobs, self._engine, prompts, sampling_params)
+        choices = _empty_choices(jobs)
+        async with contextlib.aclosing(self._deltas_async(jobs)) as deltas:
+            async for number, delta in deltas:
+                choices[number][delta.index].append(delta)
+        return await asyncio.to_thread(self._join, jobs, choices)
 
     def chat(
         self,
@@ -101,6 +103,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """`generate` for one conversation or many, through the checkpoint's chat template.
 
+        Each choice also has its `reasoning`, `content` and `tool_calls`.
         `tool_choice`, `parallel_tool_calls` and a tool's `strict` are as in OpenAI's API.
         """
         if isinstance(messages, str | Mapping) or not messages:
@@ -110,14 +113,19 @@ class LLM:
             self.encode_chat(conversation, tools=tools, chat_template_kwargs=chat_template_kwargs)
             for conversation in conversations
         ]
-        jobs = self._prepare_all(
+        jobs = make_jobs(
+            self._engine,
             prompts,
             sampling_params,
             tools=tools,
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
         )
-        return self._run(jobs, use_tqdm)
+        results, declared = self._run(jobs, use_tqdm), DeclaredTools(tools)
+        for job, result in zip(jobs, results):
+            for output in result.outputs:
+                parse_chat(output, job, self._engine.tokenizer, declared)
+        return results
 
     def encode_chat(
         self,
@@ -134,21 +142,33 @@ class LLM:
         self, prompt: Prompt, sampling_params: SamplingParams | None = None
     ) -> Iterator[Delta]:
         """Yields each step's tokens and text. Dropping the iterator aborts the request."""
-        return self._stream(self._prepare(prompt, sampling_params or SamplingParams()))
+        return self._stream(make_job(self._engine, prompt, sampling_params or SamplingParams()))
+
+    async def stream_async(
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None
+    ) -> AsyncIterator[Delta]:
+        """`stream` for `async for`. Cancelling, closing or dropping it aborts the request."""
+        params = sampling_params or SamplingParams()
+        job = await asyncio.to_thread(make_job, self._engine, prompt, params)
+        async with contextlib.aclosing(self._deltas_async([job])) as deltas:
+            async for _, delta in deltas:
+                yield _streamed(delta)
 
     def get_tokenizer(self) -> Tokenizer:
         self._engine.input_processor.require_tokenizer("get_tokenizer")
         return self._engine.tokenizer
 
     def stats(self) -> EngineStats:
-        return self._engine.stats()
+        """Summed over the replicas."""
+        return self._replicas.stats()
 
     def reset_prefix_cache(self) -> None:
-        self._engine.reset_prefix_cache()
+        for engine in self._replicas.engines:
+            engine.reset_prefix_cache()
 
     def close(self) -> None:
         """Aborts open requests and frees the devices' memory."""
-        self._engine.close()
+        self._replicas.close()
 
     def __enter__(self) -> LLM:
         return self
@@ -156,115 +176,90 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @property
+    def _engine(self) -> Engine:
+        return self._replicas.smallest
+
     @functools.cached_property
     def _chat_template(self) -> ChatTemplate:
         return ChatTemplate(self._engine.folder, self._engine.tokenizer)
 
-    def _prepare_all(self, prompts: Any, params: Params, **tool_use: Any) -> list[_Job]:
-        if hasattr(prompts, "__array__"):
-            prompts = np.asarray(prompts)
-        elif isinstance(prompts, Iterable) and not isinstance(prompts, str | Mapping):
-            prompts = list(prompts)
-        is_batch = isinstance(prompts, list) or getattr(prompts, "ndim", 0) > 0
-        if not is_batch or (len(prompts) and isinstance(prompts[0], numbers.Number)):
-            prompts = [prompts]
-        if not isinstance(params, list | tuple):
-            params = [params or SamplingParams()] * len(prompts)  # type: ignore[list-item]
-        if len(params) != len(prompts):
-            raise RequestError(f"{len(prompts)} prompts came with {len(params)} SamplingParams")
-        jobs = []
-        for index, pair in enumerate(zip(prompts, params)):
-            try:
-                jobs.append(self._prepare(*pair, **tool_use))
-            except RequestError as error:
-                if len(prompts) == 1:
-                    raise
-                raise type(error)(f"prompt {index}: {error}") from None
-        return jobs
+    def _run(self, jobs: list[Job], use_tqdm: bool) -> list[RequestOutput]:
+        choices, total = _empty_choices(jobs), sum(job.params.n for job in jobs)
+        with (
+            _ProgressBar(total, visible=use_tqdm and total > 1) as progress,
+            contextlib.closing(self._deltas(jobs)) as deltas,
+        ):
+            for number, delta in deltas:
+                choices[number][delta.index].append(delta)
+                progress.add(delta)
+        return self._join(jobs, choices)
 
-    def _prepare(self, prompt: Any, params: SamplingParams, **tool_use: Any) -> _Job:
-        if not isinstance(params, SamplingParams):
-            raise RequestError(f"sampling_params must be SamplingParams, not {params!r:.80}")
-        if isinstance(prompt, Mapping):
-            prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
-        text, starts_in_reasoning = None, False
-        if isinstance(prompt, str):
-            text, prompt = prompt, self._engine.input_processor.encode(prompt)
-        elif isinstance(prompt, ChatPrompt):
-            prompt, starts_in_reasoning = prompt.token_ids, prompt.starts_in_reasoning
-        processor = self._engine.input_processor
-        grammar = processor.grammars.compile(params.structured_outputs, **tool_use)
-        processor.check_params(params, grammar)
-        return _Job(text, self._engine.check_prompt(prompt), starts_in_reasoning, params, grammar)
+    def _join(self, jobs: list[Job], choices: list[list[list[Delta]]]) -> list[RequestOutput]:
+        return [join_deltas(*pair, self._engine.tokenizer) for pair in zip(jobs, choices)]
 
-    def _run(self, jobs: list[_Job], use_tqdm: bool) -> list[RequestOutput]:
+    def _stream(self, job: Job) -> Iterator[Delta]:
+        with contextlib.closing(self._deltas([job])) as deltas:
+            for _, delta in deltas:
+                yield _streamed(delta)
+
+    def _deltas(self, jobs: list[Job]) -> Generator[tuple[int, Delta]]:
+        """Every delta with its job's number, as they come. Closing it aborts what is open."""
         arrivals: queue.SimpleQueue[tuple[int, Delta]] = queue.SimpleQueue()
-        deltas: list[list[Delta]] = [[] for _ in jobs]
-        handles = []
-        try:
-            for index, job in enumerate(jobs):
-                handles.append(self._submit(job, lambda delta, i=index: arrivals.put((i, delta))))
-            with _ProgressBar(len(jobs), visible=use_tqdm and len(jobs) > 1) as progress:
-                while progress.num_open:
-                    index, delta = arrivals.get()
-                    _raise_if_engine_ended(delta)
-                    deltas[index].append(delta)
-                    progress.add(delta)
-        except BaseException:
-            for handle in handles:
-                handle.abort()
-            raise
-        return [
-            join_deltas(job.text, job.token_ids.tolist(), parts, self._engine.tokenizer)
-            for job, parts in zip(jobs, deltas)
-        ]
+        num_open = sum(job.params.n for job in jobs)
+        with self._replicas.running(jobs, lambda *arrival: arrivals.put(arrival)):
+            while num_open:
+                number, delta = arrivals.get()
+                num_open -= _is_last(delta)
+                yield number, delta
 
-    def _submit(self, job: _Job, on_delta: Callable[..., None]) -> RequestHandle:
-        return self._engine.submit(
-            job.token_ids,
-            job.params,
-            on_delta,
-            starts_in_reasoning=job.starts_in_reasoning,
-            grammar=job.grammar,
-        )
+    async def _deltas_async(self, jobs: list[Job]) -> AsyncGenerator[tuple[int, Delta]]:
+        arrivals: asyncio.Queue[tuple[int, Delta]] = asyncio.Queue()
+        loop, num_open = asyncio.get_running_loop(), sum(job.params.n for job in jobs)
 
-    def _stream(self, job: _Job) -> Iterator[Delta]:
-        arrivals: queue.SimpleQueue[Delta] = queue.SimpleQueue()
-        handle = self._submit(job, arrivals.put)
-        try:
-            while True:
-                delta = arrivals.get()
-                _raise_if_engine_ended(delta)
-                if delta.error:
-                    raise delta.error
-                yield delta.unpacked()
-                if delta.finish_reason:
-                    return
-        finally:
-            handle.abort()
+        def deliver(*arrival: Any) -> None:
+            # An aborted request's last delta may come after the loop has closed.
+            with contextlib.suppress(RuntimeError):
+                loop.call_soon_threadsafe(arrivals.put_nowait, arrival)
+
+        with self._replicas.running(jobs, deliver):
+            while num_open:
+                number, delta = await arrivals.get()
+                num_open -= _is_last(delta)
+                yield number, delta
 
 
-def _raise_if_engine_ended(delta: Delta) -> None:
+def _empty_choices(jobs: list[Job]) -> list[list[list[Delta]]]:
+    return [[[] for _ in range(job.params.n)] for job in jobs]
+
+
+def _is_last(delta: Delta) -> bool:
+    """Raises if it is the engine that has ended, and not just the request."""
     if isinstance(delta.error, EngineError):
         raise delta.error
     if delta.finish_reason == "abort":
         raise EngineError("the engine was closed while a request was open")
+    return delta.finish_reason is not None
+
+
+def _streamed(delta: Delta) -> Delta:
+    if delta.error:
+        raise delta.error
+    return delta.unpacked()
 
 
 class _ProgressBar:
-    """Counts finished prompts, and shows the rate of generated tokens beside them."""
+    """Counts finished requests, and shows the rate of generated tokens beside them."""
 
     def __init__(self, total: int, *, visible: bool) -> None:
-        self.num_open = total
         self._bar = tqdm(
-            total=total, desc="Generating", unit="prompt", miniters=0, disable=not visible
+            total=total, desc="Generating", unit="request", miniters=0, disable=not visible
         )
         self._num_tokens = 0
         self._start = time.monotonic()
 
     def add(self, delta: Delta) -> None:
         finished = delta.finish_reason is not None
-        self.num_open -= finished
         self._num_tokens += len(delta.token_ids)
         rate = self._num_tokens / max(time.monotonic() - self._start, 1e-9)
         self._bar.set_postfix_str(f"{rate:.0f} tokens/s", refresh=False)

@@ -31,7 +31,7 @@ def model(tmp_path_factory):
         ('{"prompt": [1, 999999]}', [], ["line 2", "999999"]),
         (json.dumps({"prompt": [1] * 70}), ["--max-model-len", 64], ["line 2", "70", "64"]),
         ('{"messages": "Hi"}', [], ["line 2", "messages"]),
-        ('{"prompt": "x", "max_tokens": 0}', [], ["line 2", "max_tokens"]),
+        ('{"prompt": "x", "max_tokens": -1}', [], ["line 2", "max_tokens"]),
         ("", ["-tp", 8], ["8", "num_attention_heads"]),
         ("", ["-tp", 3], ["--tensor-parallel-size", "3"]),
         ("", ["--temperature", "nan"], ["temperature", "nan"]),

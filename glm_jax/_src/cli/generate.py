@@ -83,7 +83,7 @@ def _run(arguments: argparse.Namespace, config: EngineConfig) -> None:
         # Only now is the limit known that the memory sets.
         for task in tasks:
             with prompts.naming(task.where):
-                engine.check_prompt(task.prompt.token_ids)
+                engine.check_prompt(task.prompt.token_ids, task.params)
         if len(tasks) == 1 and not arguments.json:
             _stream(LLM._from_engine(engine), tasks[0])
         else:

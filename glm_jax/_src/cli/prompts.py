@@ -72,7 +72,7 @@ def prepare(
         with naming(line.where):
             own = {key: _whole(line.fields[key]) for key in LINE_SETTINGS if key in line.fields}
             task = Task(line.where, encode(line.fields), dataclasses.replace(params, **own))
-            input_processor.check_prompt(task.prompt.token_ids, longest)
+            input_processor.check_prompt(task.prompt.token_ids, longest, task.params)
             input_processor.check_params(task.params)
         tasks.append(task)
     return tasks

@@ -26,7 +26,7 @@ class KernelUnavailableError(GlmError, RuntimeError):
 
 
 class EngineError(GlmError, RuntimeError):
-    """The engine has failed or is closed, and serves no further request."""
+    """The engine serves no request: it has failed, is closed, is asleep or lacks weights."""
 
 
 class RankError(EngineError):

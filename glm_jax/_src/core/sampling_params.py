@@ -13,6 +13,7 @@ from glm_jax._src.core.errors import RequestError
 from glm_jax._src.core.structured_outputs import StructuredOutputsParams
 
 MAX_LOGPROBS = 20
+MAX_CHOICES = 16384
 
 
 def _python_number(value: Any) -> Any:
@@ -52,8 +53,10 @@ _Biases = Mapping[_TokenId, Annotated[_Float, Field(ge=-100, le=100)]]
 class SamplingParams:
     """Names follow vLLM's. None takes the value in the model's `generation_config.json`."""
 
-    # A ceiling: a sequence also ends at the engine's `max_model_len`.
-    max_tokens: Annotated[_Int, Field(ge=1)] | None = None
+    # Choices for each prompt. With a seed, choice i has `seed + i`.
+    n: Annotated[_Int, Field(ge=1, le=MAX_CHOICES)] = 1
+    # A ceiling: a sequence also ends at the engine's `max_model_len`. 0 only scores the prompt.
+    max_tokens: Annotated[_Int, Field(ge=0)] | None = None
     min_tokens: Annotated[_Int, Field(ge=0)] = 0
     # The outer bounds of the floats keep the sampler's float32 arithmetic finite.
     temperature: Annotated[_Float, Field(ge=0, le=1000)] | None = None

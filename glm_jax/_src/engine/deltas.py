@@ -36,6 +36,8 @@ class Delta:
     stop_reason: str | int | None = None
     # Set when `finish_reason` is "error".
     error: GlmError | None = None
+    # Which of a prompt's `n` choices this belongs to. Only `LLM` sets it.
+    index: int = 0
 
     def unpacked(self) -> "Delta":
         """With its log-probabilities as plain lists, as `LLM.stream` hands them out."""

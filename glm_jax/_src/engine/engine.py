@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import logging
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -45,7 +46,8 @@ class RequestHandle:
 
     def abort(self) -> None:
         """Ends the request and frees its pages. Does nothing if it has ended already."""
-        self._engine._abort(self._request)
+        if self._request in self._engine._listeners:
+            self._engine._abort(self._request)
 
 
 class Engine:
@@ -70,6 +72,8 @@ class Engine:
         )
         # Once set, the engine serves nothing more.
         self.failure: GlmError | None = None
+        # Why it takes no request for now. Set it only while `draining`.
+        self.refusal: str | None = None
 
         if config.synthetic_acceptance_length is not None:
             logger.warning(
@@ -86,6 +90,10 @@ class Engine:
         # Guards the listeners, so that each request gets exactly one last delta.
         self._lock = threading.RLock()
         self._listeners: dict[Request, Callable[[Delta], None]] = {}
+        # While `draining`: the requests that have come since, and what to set once all is idle.
+        self._held: list[Request] | None = None
+        self._on_idle: threading.Event | None = None
+        self._ranks_lock = threading.RLock()
         self._stopping = threading.Event()
         self._closed = False
         self._mask_ticket = 0
@@ -113,12 +121,16 @@ class Engine:
             ranks.close(error)
             raise
 
-    def check_prompt(self, token_ids: TokenIds) -> np.ndarray:
-        return self.input_processor.check_prompt(token_ids, self.max_model_len)
+    @property
+    def num_open(self) -> int:
+        return len(self._listeners)
 
-    def prepare_prompt(self, token_ids: TokenIds) -> Tokens:
+    def check_prompt(self, token_ids: TokenIds, params: SamplingParams | None = None) -> np.ndarray:
+        return self.input_processor.check_prompt(token_ids, self.max_model_len, params)
+
+    def prepare_prompt(self, token_ids: TokenIds, params: SamplingParams | None = None) -> Tokens:
         """Checks and hashes a prompt once, for any number of `submit` calls."""
-        return self.input_processor.prepare_prompt(token_ids, self.sizes)
+        return self.input_processor.prepare_prompt(token_ids, self.sizes, params)
 
     def submit(
         self,
@@ -139,8 +151,10 @@ class Engine:
         )
         with self._lock:
             self._require_running()
+            if self.refusal is not None and self._held is None:
+                raise EngineError(self.refusal)
             self._listeners[request] = on_delta
-            self._inbox.put(lambda: self.scheduler.add(request))
+            self._enqueue(request)
         return RequestHandle(self, request)
 
     def stats(self) -> EngineStats:
@@ -172,6 +186,31 @@ class Engine:
             self._require_running()
         return future.result()
 
+    @contextlib.contextmanager
+    def draining(self) -> Iterator[Callable[[], None]]:
+        """Holds new requests back until the block ends. For one caller at a time.
+
+        It yields a function that waits for the open ones. After that the caller may use `ranks`.
+        """
+        idle = threading.Event()
+
+        def wait() -> None:
+            while not idle.wait(_WATCH_INTERVAL_SECONDS):
+                self._require_running()
+            self._require_running()
+
+        with self._ranks_lock:
+            with self._lock:
+                self._held = []
+                self._inbox.put(lambda: setattr(self, "_on_idle", idle))
+            try:
+                yield wait
+            finally:
+                with self._lock:
+                    held, self._held = self._held, None
+                    for request in filter(self._listeners.__contains__, held):
+                        self._enqueue(request)
+
     def close(self) -> None:
         """Aborts open requests, ends the ranks and frees the devices' memory."""
         with self._lock:
@@ -197,7 +236,16 @@ class Engine:
         while self._thread.is_alive() and self.failure is None:
             self._thread.join(_WATCH_INTERVAL_SECONDS)
         self._progress.finish()
-        self.ranks.close(self.failure)
+        with self._ranks_lock:
+            self.ranks.close(self.failure)
+
+    def _enqueue(self, request: Request) -> None:
+        if self._held is not None:
+            self._held.append(request)
+        elif self.refusal is not None:
+            self._deliver(request, request.cut_short("error", EngineError(self.refusal)))
+        else:
+            self._inbox.put(lambda: self.scheduler.add(request))
 
     def _new_scheduler(self) -> Scheduler:
         offload = self.ranks.runner.offload
@@ -234,6 +282,8 @@ class Engine:
         while True:
             if unread is None and not self.scheduler.has_requests:
                 self._busy_since = None
+                if self._on_idle is not None:
+                    self._on_idle.set()
                 self._inbox.get()()
             while not self._inbox.empty():
                 self._inbox.get()()

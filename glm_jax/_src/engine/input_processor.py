@@ -49,6 +49,8 @@ class InputProcessor:
         self.defaults = _override(
             _read_generation_config(self.folder / "generation_config.json"), overrides
         )
+        if self.defaults.max_tokens == 0:
+            raise ConfigError("max_new_tokens in the generation config must be at least 1, not 0")
         # As in vLLM, the operator's maximum binds every request. The checkpoint's is a default.
         self._reply_limit = overrides.get("max_new_tokens")
         self._seeds = random.Random(config.seed)
@@ -65,15 +67,20 @@ class InputProcessor:
         if not self._has_text:
             raise RequestError(f"{what} needs a tokenizer, and {self.folder} has no tokenizer.json")
 
-    def check_prompt(self, token_ids: TokenIds, max_model_len: int) -> np.ndarray:
-        """Returns the prompt as an int32 array of its own."""
+    def check_prompt(
+        self, token_ids: TokenIds, max_model_len: int, params: SamplingParams | None = None
+    ) -> np.ndarray:
+        """The prompt as an int32 array of its own. To be scored, it may fill the context."""
         if not isinstance(token_ids, Sequence):
             token_ids = np.asarray(token_ids)
             if token_ids.ndim != 1:
                 raise RequestError("a prompt must be text or a flat list of token ids")
         if not len(token_ids):
             raise RequestError("the prompt is empty")
-        if len(token_ids) >= max_model_len:
+        scored = params is not None and (
+            params.max_tokens == 0 or params.prompt_logprobs is not None
+        )
+        if len(token_ids) >= max_model_len + scored:
             raise ContextLengthError(
                 f"the prompt has {len(token_ids)} tokens, and this model's maximum context length "
                 f"is {max_model_len} tokens, the reply included"
@@ -87,9 +94,11 @@ class InputProcessor:
         self._check_ids("the prompt", [prompt.min(), prompt.max()])
         return prompt.astype(np.int32)
 
-    def prepare_prompt(self, token_ids: TokenIds, sizes: Sizes) -> Tokens:
+    def prepare_prompt(
+        self, token_ids: TokenIds, sizes: Sizes, params: SamplingParams | None = None
+    ) -> Tokens:
         return Tokens(
-            self.check_prompt(token_ids, sizes.max_model_len),
+            self.check_prompt(token_ids, sizes.max_model_len, params),
             drafting=sizes.num_speculative_tokens > 0,
             cacheable=self._config.enable_prefix_caching,
         )
@@ -102,7 +111,9 @@ class InputProcessor:
         starts_in_reasoning: bool,
         grammar: Grammar | None = None,
     ) -> Request:
-        tokens = prompt.fork() if isinstance(prompt, Tokens) else self.prepare_prompt(prompt, sizes)
+        if not isinstance(prompt, Tokens):
+            prompt = self.prepare_prompt(prompt, sizes, params)
+        tokens = prompt.fork()
         grammar = grammar or self.grammars.compile(params.structured_outputs)
         self.check_params(params, grammar)
         params = self._resolve(params, sizes.max_model_len - len(tokens))

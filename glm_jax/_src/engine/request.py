@@ -48,6 +48,11 @@ class Request:
         return self.params.prompt_logprobs is not None and not self.tokens.generated
 
     @property
+    def num_computed(self) -> int:
+        """Of an ended request: the tokens that went through the model, all but a last generated."""
+        return len(self.tokens) - bool(self.tokens.generated)
+
+    @property
     def num_skippable_tokens(self) -> int:
         """How many leading tokens may come from the cache, which keeps no scores or states."""
         limit = len(self.tokens) - 1
@@ -72,11 +77,13 @@ class Request:
         )
         if self.scores_prompt:
             delta.prompt_logprobs = self._prompt_logprobs
+        if self.max_tokens == 0:
+            delta.finish_reason = "length"
         for token_id in sampled.token_ids:
-            self._append(token_id, delta)
-            if delta.finish_reason:
-                self._finish(delta)
-                break
+            if not delta.finish_reason:
+                self._append(token_id, delta)
+        if delta.finish_reason:
+            self._finish(delta)
         if self.params.logprobs is not None:
             delta.logprobs = Logprobs(self.params.logprobs)
             delta.logprobs.add(delta.token_ids, sampled.scores)
@@ -110,4 +117,4 @@ class Request:
         if self._text is not None:
             delta.text += self._text.flush()
         if self._aux_states:
-            delta.aux_hidden_states = np.concatenate(self._aux_states)[: len(self.tokens) - 1]
+            delta.aux_hidden_states = np.concatenate(self._aux_states)[: self.num_computed]
