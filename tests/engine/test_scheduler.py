@@ -13,6 +13,7 @@ from glm_jax._src.core.plan import Sizes
 from glm_jax._src.core.sampling_params import SamplingParams
 from glm_jax._src.engine.request import Request
 from glm_jax._src.engine.scheduler import Scheduler
+from glm_jax._src.engine.step_cost import StepCost
 from glm_jax._src.engine.tokens import Tokens
 from tests.support.fake_runner import VOCAB, FakeRunner, score_of, solo
 
@@ -20,7 +21,7 @@ from tests.support.fake_runner import VOCAB, FakeRunner, score_of, solo
 class Rig:
     """The engine's loop, a step at a time."""
 
-    def __init__(self, *, limit=512, slots=4, budget=64, drafts=3, pages=16, **runner):
+    def __init__(self, *, limit=512, slots=4, budget=64, drafts=3, pages=16, chunking=(), **runner):
         self.sizes = Sizes(limit, slots, budget, drafts, pages)
         self.runner = FakeRunner(self.sizes, **runner)
         self.scheduler = Scheduler(
@@ -28,6 +29,7 @@ class Rig:
             vocab_limit=VOCAB,
             num_host_pages=runner.get("host_pages", 0),
             reload_batch=runner.get("batch_pages", 2),
+            **dict(chunking),
         )
         self.deltas = collections.defaultdict(list)
         self.unread = None
@@ -91,6 +93,12 @@ rigs = st.fixed_dictionaries(
         "pages": st.integers(5, 9),
         "host_pages": st.sampled_from([0, 1, 4, 30]),
         "batch_pages": st.integers(1, 3),
+        "chunking": st.fixed_dictionaries(
+            {
+                "cost": st.sampled_from([None, StepCost(0, 1, 0.005, (80, 100, 200, 512))]),
+                "long_prefill_token_threshold": st.sampled_from([0, 0, 7, 64]),
+            }
+        ),
     }
 )
 near_page_edges = st.sampled_from([1, 50, 63, 64, 65, 120, 128, 129, 192, 193, 250])

@@ -62,6 +62,7 @@ class FakeRunner:
 
     def __init__(self, sizes, *, host_pages=0, batch_pages=2, accept=None, script=None, poison=()):
         self.sizes = sizes
+        self.buckets = ()
         self.offload = FakeOffload(host_pages, batch_pages) if host_pages else None
         self.cache = np.full((sizes.num_pages, PAGE_SIZE, 2), _JUNK)
         self.tables, self.tokens, self.lengths = {}, {}, {}

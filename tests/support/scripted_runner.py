@@ -30,6 +30,7 @@ class ScriptedRunner:
     """Every request gets `script`, `tokens_per_step` at a time, and then end-of-text tokens."""
 
     offload = None
+    buckets = ()
 
     def __init__(self, sizes, eos_id):
         self.sizes, self.eos_id = sizes, eos_id

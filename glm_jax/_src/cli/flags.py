@@ -41,6 +41,7 @@ ENGINE_HELP = {
         "max_model_len": "most tokens in one sequence, prompt included",
         "max_num_seqs": "most requests in one step",
         "max_num_batched_tokens": "most tokens in one step; longer prompts go in chunks",
+        "long_prefill_token_threshold": "most tokens in a chunk beside other requests; 0 is off",
         "kv_cache_tokens": "size of the cache",
         "gpu_memory_utilization": "share of each GPU's memory to use",
     },

@@ -36,6 +36,7 @@ class EngineConfig:
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
+    long_prefill_token_threshold: int = 0
     kv_cache_tokens: int | None = None
     gpu_memory_utilization: float = 0.92
 
@@ -67,6 +68,9 @@ class EngineConfig:
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < 1):
                 self._refuse(name, "a whole number of at least 1")
+        threshold = self.long_prefill_token_threshold
+        if not isinstance(threshold, int) or threshold < 0:
+            self._refuse("long_prefill_token_threshold", "a whole number of at least 0")
         if self.node_rank not in range(self.nnodes):
             self._refuse("node_rank", f"from 0 to {self.nnodes - 1}")
         if not 0 < self.gpu_memory_utilization <= 1:

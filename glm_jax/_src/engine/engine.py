@@ -25,6 +25,7 @@ from glm_jax._src.engine.launch_thread import LaunchThread
 from glm_jax._src.engine.progress_log import ProgressLog
 from glm_jax._src.engine.request import Request
 from glm_jax._src.engine.scheduler import Scheduler, Step
+from glm_jax._src.engine.step_cost import StepCost
 from glm_jax._src.engine.tokens import Tokens
 from glm_jax._src.text.grammar.matcher import Grammar
 
@@ -248,12 +249,19 @@ class Engine:
             self._inbox.put(lambda: self.scheduler.add(request))
 
     def _new_scheduler(self) -> Scheduler:
-        offload = self.ranks.runner.offload
+        offload, buckets = self.ranks.runner.offload, self.ranks.runner.buckets
+        cost = StepCost.of_model(
+            self.input_processor.model_config,
+            self.config.tensor_parallel_size,
+            [bucket.tokens for bucket in buckets if bucket.tokens_per_request is None],
+        )
         return Scheduler(
             self.sizes,
             vocab_limit=self.input_processor.vocab_limit,
             num_host_pages=offload.num_pages if offload else 0,
             reload_batch=offload.batch_pages if offload else 0,
+            cost=cost,
+            long_prefill_token_threshold=self.config.long_prefill_token_threshold,
         )
 
     def _require_running(self) -> None:

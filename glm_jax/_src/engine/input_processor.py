@@ -36,7 +36,7 @@ class InputProcessor:
     def __init__(self, config: EngineConfig) -> None:
         self._config = config
         self.folder = find_engine_model(config).path
-        model = ModelConfig.from_folder(self.folder)
+        self.model_config = model = ModelConfig.from_folder(self.folder)
         self.vocab_size = model.vocab_size
         has_tokenizer = (self.folder / "tokenizer.json").is_file()
         # A placeholder's text is nonsense, which only dummy weights excuse.

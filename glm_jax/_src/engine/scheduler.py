@@ -28,6 +28,7 @@ from glm_jax._src.core.plan import (
 from glm_jax._src.engine.deltas import Delta, EngineStats
 from glm_jax._src.engine.prefix_cache import Match, PrefixCache
 from glm_jax._src.engine.request import Request
+from glm_jax._src.engine.step_cost import MAX_STEP_MS, StepCost
 from glm_jax._src.text.grammar.matcher import make_masks
 
 
@@ -96,9 +97,18 @@ class Scheduler:
     """First come, first served. Decodes go first, and prefill chunks fill the rest of a step."""
 
     def __init__(
-        self, sizes: Sizes, *, vocab_limit: int, num_host_pages: int = 0, reload_batch: int = 0
+        self,
+        sizes: Sizes,
+        *,
+        vocab_limit: int,
+        num_host_pages: int = 0,
+        reload_batch: int = 0,
+        cost: StepCost | None = None,
+        long_prefill_token_threshold: int = 0,
     ) -> None:
         self._sizes = sizes
+        self._cost = cost
+        self._long_prefill_token_threshold = long_prefill_token_threshold
         assert self._pages_for(sizes.max_model_len) <= sizes.num_pages
         self._vocab_limit = vocab_limit
         self._reload_batch = reload_batch
@@ -206,7 +216,7 @@ class Scheduler:
         if not self._waiting or not self._free_slots:
             return
         prefills = [run for run in self._running.values() if run.prefill_left]
-        backlog = sum(run.prefill_left for run in prefills)
+        backlog = sum(map(self._largest_chunk, prefills))
         # Short prefills may overtake a long one, and take up to half of each step from it.
         overtaking = budget // 2
         while self._waiting and self._free_slots and self._reload is None:
@@ -225,7 +235,7 @@ class Scheduler:
                 return
             if backlog >= budget:
                 overtaking -= run.prefill_left
-            backlog += run.prefill_left
+            backlog += self._largest_chunk(run)
             prefills.append(run)
 
     def _looks_short(self, request: Request, num_tokens: int) -> bool:
@@ -288,12 +298,44 @@ class Scheduler:
         if reload and reload.queued:
             return  # One batch comes back per step, so keep the steps short until the last.
         prefills = [run for run in self._running.values() if run.prefill_left]
-        half = budget // 2
-        for run in sorted(prefills, key=lambda run: run.prefill_left > half):
-            if budget and not (reload and run is reload.run):
-                budget -= self._schedule_chunk(step, run, budget)
+        prefills = [run for run in prefills if not (reload and run is reload.run)]
+        chunks = self._share_out(prefills, budget, budget)
+        if chunks and step.decodes and (cost := self._cost):
+            # Step down through the buckets until the decodes' wait is short enough. A prompt
+            # always gets a page's worth, whatever that costs.
+            width = self._decode_width
+            decodes = [(run.length - width, width) for run in step.decodes]
+            for size in reversed(cost.bucket_tokens):
+                room = size - len(decodes) * width
+                spans = decodes + [(run.length, count) for run, count in chunks]
+                if room < PAGE_SIZE or cost.step_ms(spans) <= MAX_STEP_MS:
+                    break
+                chunks = self._share_out(prefills, budget, min(room, budget))
+        for run, count in chunks:
+            self._schedule_chunk(step, run, count)
 
-    def _schedule_chunk(self, step: Step, run: RunningRequest, budget: int) -> int:
+    def _share_out(
+        self, prefills: list[RunningRequest], budget: int, room: int
+    ) -> list[tuple[RunningRequest, int]]:
+        """Gives `room` of the budget's tokens to the prefills, the short ones first."""
+        short = [run for run in prefills if run.prefill_left <= budget // 2]
+        long = [run for run in prefills if run.prefill_left > budget // 2]
+        # Admission holds short prefills to half of the budget, which may be all of a smaller room.
+        reserved = min(room // 2, sum(map(self._largest_chunk, long))) if room < budget else 0
+        chunks = []
+        for runs, kept in ((short, reserved), (long, 0)):
+            for run in runs:
+                if count := min(self._largest_chunk(run), room - kept):
+                    chunks.append((run, count))
+                    room -= count
+        return chunks
+
+    def _largest_chunk(self, run: RunningRequest) -> int:
+        threshold = self._long_prefill_token_threshold
+        is_alone = len(self._running) + len(self._waiting) == 1
+        return min(run.prefill_left, threshold) if threshold and not is_alone else run.prefill_left
+
+    def _schedule_chunk(self, step: Step, run: RunningRequest, count: int) -> None:
         request, tokens = run.request, run.request.tokens
         if not run.num_written:
             step.admissions.append(
@@ -306,7 +348,7 @@ class Scheduler:
                     vocab_limit=self._vocab_limit,
                 )
             )
-        start, end = run.length, min(run.length + budget, run.prefill_end)
+        start, end = run.length, run.length + count
         is_last = end == run.prefill_end
         self._grow(step, run, self._pages_for(end + self._sizes.lookahead * is_last))
         chunk = Chunk(
@@ -321,7 +363,6 @@ class Scheduler:
         run.num_unread += is_last
         # Whoever finds these pages runs in a later step, so there is no need to wait for this one.
         self._publish(run, end)
-        return end - start
 
     def _commit_decode(self, run: RunningRequest, result: StepResult) -> Delta:
         sampled = result.sampled[run.slot]
