@@ -1,7 +1,9 @@
 """A job whose runner only adds numbers across ranks: `python -m tests.support.toy_job`."""
 
 import json
+import queue
 import sys
+import threading
 import time
 
 import numpy as np
@@ -20,6 +22,7 @@ class Adder:
         if config.model == f"broken on {self.rank}":
             raise CheckpointError("shard-2.safetensors is cut short")
         self.total = 0
+        self._posted = queue.SimpleQueue()
         self.shape = devices.shape
         mesh = jax.sharding.Mesh(devices.reshape(-1), ("ranks",))
         self._sharding = jax.NamedSharding(mesh, jax.P("ranks"))
@@ -27,6 +30,13 @@ class Adder:
 
     def fold(self, digit):
         self.total = self.total * 10 + digit
+
+    def fold_posted(self):
+        """As a launch may, this blocks until masks have been posted."""
+        self.fold(self._posted.get())
+
+    def post_masks(self, digit):
+        self._posted.put(digit)
 
     def sum_over_ranks(self, late_rank=None):
         import jax
@@ -46,8 +56,10 @@ def job(scenario, settings):
     from tests.support.toy_job import Adder, fail_on
 
     with distributed.start(EngineConfig(**settings), processes=True, make_runner=Adder) as group:
-        for digit in (1, 2, 3):
+        for digit in (1, 2):
             group.call("fold", digit)
+        threading.Timer(0.05, group.post_masks, [3]).start()
+        group.call("fold_posted")
         print(json.dumps([group.runner.shape, group.call("sum_over_ranks")]), flush=True)
         if scenario == "raise":
             group.call(fail_on, 1)

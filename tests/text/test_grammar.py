@@ -213,6 +213,20 @@ def _chain(length):
     return {"$ref": "#/$defs/0", "$defs": {**links, str(length): {}}}
 
 
+def test_an_object_may_have_as_many_optional_properties_as_the_limit_says(walker):
+    wide = {"type": "object", "properties": {f"p{i}": {"type": "null"} for i in range(1000)}}
+    assert walker.accepts(walker.compile(Output(json=wide)), '{"p3": null, "p999": null}')
+
+
+def test_a_grammar_that_turns_out_too_costly_fails_the_reply_instead_of_ending_it(walker):
+    many = "|".join(f'"{number}"' for number in range(6000))
+    matcher = Matcher(walker.compile(Output(grammar=f'start: "a" <think> ({many})?')), False)
+    errors = [
+        matcher.advance(token_id) for token_id in [*walker.tokenizer.encode("a<think>"), walker.eos]
+    ]
+    assert "could not be followed" in str(errors[-1]) and "max is" in str(errors[-1])
+
+
 def test_a_long_chain_of_references_does_not_overflow_the_stack(walker):
     assert walker.accepts(walker.compile(Output(json=_chain(4900))), "null")
 

@@ -25,8 +25,13 @@ ToolChoice = str | Mapping[str, Any] | None
 _CACHED_GRAMMARS = 32
 # Enough to pretty-print, and bounded so that a model cannot write whitespace for ever.
 _WHITESPACE = r" |\n[ \t]{0,40}"
-# llguidance numbers its symbols in 16 bits.
-_LIMITS = llguidance.LLParserLimits(max_grammar_size=60_000, verbose_errors=False)
+_LIMITS = llguidance.LLParserLimits(
+    # It numbers its symbols in 16 bits.
+    max_grammar_size=60_000,
+    # An optional property takes four.
+    max_items_in_row=5 * limits.MAX_PROPERTIES,
+    verbose_errors=False,
+)
 _LARK_START = re.compile(r"^[ \t]*(%llguidance\b|[?!]?start[ \t]*:)", re.MULTILINE)
 _CALL_TAGS = (tags.CALL, tags.END_CALL, tags.KEY, tags.END_KEY, tags.VALUE, tags.END_VALUE)
 # Otherwise llguidance tokenizes text that the grammar dictates, and calls Python in every mask.
