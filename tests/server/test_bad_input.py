@@ -1,9 +1,14 @@
+import itertools
 import json
 
 import hypothesis
 import pytest
 import schemathesis
 
+from glm_jax._src.server.completions.body import ChatBody, CompletionBody
+from glm_jax._src.server.errors import ApiError
+from glm_jax._src.server.messages.body import MessagesBody
+from glm_jax._src.server.responses.body import ResponsesBody
 from tests.support.scripted_server import wait_until
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -71,6 +76,56 @@ def test_unimplemented_field_is_refused_by_name(server, name, value):
     response = server.chat(**{name: value})
     assert (response.status_code, response.json()["error"]["param"]) == (400, name)
     assert name in response.json()["error"]["message"]
+
+
+# Every field of vLLM 0.35's four generation requests, by the routes that have it.
+VLLM_FIELDS = {
+    (ChatBody, CompletionBody, ResponsesBody, MessagesBody): """
+        model stream temperature top_p top_k watermarking mm_payload return_mm_kwargs cache_salt
+        kv_transfer_params ec_transfer_params vllm_xargs""",
+    (ChatBody, CompletionBody, ResponsesBody): """
+        frequency_penalty presence_penalty repetition_penalty logit_bias seed stop user min_p
+        stop_token_ids include_stop_str_in_output ignore_eos skip_special_tokens priority
+        spaces_between_special_tokens structured_outputs request_id session_id
+        thinking_token_budget""",
+    (ChatBody, CompletionBody): """
+        logprobs max_tokens n response_format stream_options use_beam_search length_penalty echo
+        min_tokens truncate_prompt_tokens truncation_side prompt_logprobs logprob_token_ids
+        allowed_token_ids bad_words add_special_tokens return_tokens_as_token_ids return_token_ids
+        return_weight_versions routed_experts_prompt_start return_token_offsets stream_interval
+        repetition_detection""",
+    (ChatBody, ResponsesBody): """
+        tools tool_choice top_logprobs include_reasoning parallel_tool_calls chat_template_kwargs
+        media_io_kwargs mm_processor_kwargs""",
+    (ChatBody,): """
+        messages max_completion_tokens reasoning_effort add_generation_prompt documents
+        continue_final_message chat_template return_prompt_text""",
+    (CompletionBody,): "prompt suffix prompt_embeds",
+    (ResponsesBody,): """
+        background include input instructions max_output_tokens max_tool_calls metadata prompt
+        previous_response_id reasoning service_tier store text truncation prompt_cache_key
+        prompt_cache_options prompt_cache_retention safety_identifier enable_response_messages
+        previous_input_messages""",
+    (MessagesBody,): """
+        messages max_tokens metadata output_config thinking stop_sequences system tool_choice
+        tools min_tokens chat_template_kwargs""",
+}
+# Labels, hints, and settings of what is absent here: media, hosted tools, truncation, a BOS token.
+CHANGE_NOTHING = """
+    user metadata request_id session_id safety_identifier priority service_tier store
+    prompt_cache_key prompt_cache_options prompt_cache_retention stream_interval
+    mm_payload return_mm_kwargs media_io_kwargs mm_processor_kwargs max_tool_calls
+    truncation_side truncation routed_experts_prompt_start add_special_tokens
+    spaces_between_special_tokens"""
+
+
+def test_every_field_of_vllms_requests_is_implemented_refused_or_harmless():
+    for bodies, names in VLLM_FIELDS.items():
+        for body, name in itertools.product(bodies, names.split()):
+            if name not in (*body.model_fields, *CHANGE_NOTHING.split()):
+                with pytest.raises(ApiError) as caught:
+                    body.parse(json.dumps({name: "anything"}).encode())
+                assert (caught.value.code, caught.value.param) == ("unsupported_parameter", name)
 
 
 def test_harmless_fields_and_nulls_are_ignored(server):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from glm_jax._src.server import transport
 from tests.support.api_clients import Responses
 from tests.support.scripted_server import HELLO, scripted_server
 
@@ -83,3 +84,12 @@ def test_refusal_names_the_field_and_the_cause(server, name, value, cause):
     response = server.http.post("/v1/responses", json={"input": "hello", name: value})
     error = response.json()["error"]
     assert (response.status_code, error["param"]) == (400, name) and cause in error["message"]
+
+
+def test_stream_that_hides_its_reasoning_still_gets_comments(server, monkeypatch):
+    monkeypatch.setattr(transport, "KEEP_ALIVE_SECONDS", 0.2)
+    monkeypatch.setattr(server.runner, "step_seconds", 0.005)
+    server.script("x" * 100, 1)
+    body = {"input": "hello", "stream": True, "include_reasoning": False, "max_output_tokens": 100}
+    text = server.http.post("/v1/responses", json=body).text
+    assert ": keep-alive" in text and "reasoning_text" not in text

@@ -33,21 +33,26 @@ _PATH_STEP = re.compile(r"(?!str$)[a-z0-9_]{1,64}")
 
 # Fields that would change the output and are not implemented, with the values that change nothing.
 # A body that declares one of them implements it.
-UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
+_UNIMPLEMENTED_IN_PROMPTS: dict[str, tuple[Any, ...]] = {
+    "chat_template": (),
+    "continue_final_message": (False,),
+    "documents": ([],),
+    "enable_thinking": (True,),
+    "function_call": ("none",),
+    "functions": ([],),
+    "reasoning": ({},),
+    "suffix": ("",),
+    "truncate_prompt_tokens": (),
+}
+UNIMPLEMENTED = _UNIMPLEMENTED_IN_PROMPTS | {
     "allowed_token_ids": (),
     "audio": (),
     "bad_words": ([],),
     "cache_salt": (),
-    "chat_template": (),
-    "continue_final_message": (False,),
     "custom_logit_processor": (),
-    "documents": ([],),
     "ebnf": (),
     "ec_transfer_params": ({},),
     "echo": (False,),
-    "enable_thinking": (True,),
-    "function_call": ("none",),
-    "functions": ([],),
     "grammar": (),
     "guided_choice": (),
     "guided_grammar": (),
@@ -62,7 +67,6 @@ UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "no_repeat_ngram_size": (0,),
     "prompt_embeds": (),
-    "reasoning": ({},),
     "regex": (),
     "repetition_detection": ({},),
     "response_format": ({"type": "text"},),
@@ -71,11 +75,8 @@ UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "return_tokens_as_token_ids": (False,),
     "return_weight_versions": (False,),
     "structural_tag": (),
-    "structured_outputs": ({},),
-    "suffix": ("",),
     "thinking_token_budget": (-1,),
     "top_a": (0,),
-    "truncate_prompt_tokens": (),
     "typical_p": (1,),
     "use_beam_search": (False,),
     "vllm_xargs": ({},),
@@ -93,7 +94,7 @@ class Body(pydantic.BaseModel):
     """Unknown fields and nulls are ignored."""
 
     model_config = pydantic.ConfigDict(allow_inf_nan=False)
-    unimplemented: ClassVar[dict[str, tuple[Any, ...]]] = UNIMPLEMENTED
+    unimplemented: ClassVar[dict[str, tuple[Any, ...]]] = _UNIMPLEMENTED_IN_PROMPTS
 
     model: str | None = None
 
@@ -182,6 +183,8 @@ def json_format(
 
 class GenerationBody(Body):
     """Every API takes vLLM's sampling settings. `SamplingParams` checks their ranges."""
+
+    unimplemented = UNIMPLEMENTED
 
     stream: bool = False
     min_tokens: int = 0

@@ -88,7 +88,8 @@ class GenerationResponse(Response):
             while not generation.finished:
                 await writer.flush()
                 try:
-                    async with asyncio.timeout(KEEP_ALIVE_SECONDS):
+                    # Steps may come and yield nothing to send, as hidden reasoning does.
+                    async with asyncio.timeout_at(writer.last_sent + KEEP_ALIVE_SECONDS):
                         await generation.wait()
                 except TimeoutError:
                     await writer.write([b": keep-alive\n\n"])
@@ -140,6 +141,8 @@ class _Writer:
         self._send, self._headers, self._workers = send, headers, workers
         self._buffer = bytearray()
         self._started = False
+        self._clock = asyncio.get_running_loop().time
+        self.last_sent = self._clock()
 
     async def write(self, pieces: Iterable[bytes], *, heavy: bool = False) -> None:
         """Pieces are made on a worker if they are `heavy`, or once they have filled a write."""
@@ -166,6 +169,7 @@ class _Writer:
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         if data or not more:
             await self._send({"type": "http.response.body", "body": data, "more_body": more})
+            self.last_sent = self._clock()
 
     async def close(self) -> None:
         await self.flush(more=False)

@@ -50,7 +50,11 @@ class Text(pydantic.BaseModel):
 
 
 class ResponsesBody(ChatSettings, GenerationBody):
-    unimplemented = UNIMPLEMENTED | {"top_logprobs": (0,), "previous_input_messages": ([],)}
+    unimplemented = UNIMPLEMENTED | {
+        "enable_response_messages": (False,),
+        "top_logprobs": (0,),
+        "previous_input_messages": ([],),
+    }
 
     input: str | Items
     instructions: str | None = None
