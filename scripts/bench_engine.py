@@ -26,10 +26,10 @@ from glm_jax._src.core.sampling_params import SamplingParams
 from glm_jax._src.engine.deltas import Delta
 from glm_jax._src.engine.engine import Engine
 from glm_jax._src.engine.tokens import Tokens
-from glm_jax._src.runner.placement import own_copy
 from glm_jax._src.runner.runner import Runner
 from glm_jax._src.tools.bench.report import format_table, write_report
 from glm_jax._src.tools.bench.workload import GROWTH, Workload, fill_caches
+from glm_jax._src.weights.placement import own_copy
 
 Row = dict[str, Any]
 Arrival = tuple[float, Delta]
@@ -162,8 +162,8 @@ def checksums(engine: Engine, prompt: list[int], num_pages: int) -> list[int]:
 
     def read() -> list[int]:
         pages = np.array(engine.scheduler.cache.match(keys).pages)
-        latents = own_copy(engine.ranks.runner.stages[-1].caches[-1].latents)
-        return [zlib.crc32(page) for page in np.asarray(latents[pages])]
+        latents = own_copy(engine.ranks.runner.stages[-1].cache.latents)
+        return [zlib.crc32(page) for page in np.asarray(latents[-1, pages])]
 
     return engine.between_steps(read)
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from op_races import expert_workload as workload
 from op_races import harness
 
+from glm_jax._src.tools.bench.bandwidth import read_bandwidth
 from glm_jax._src.tools.bench.report import format_table, write_report
-from glm_jax._src.tools.bench.timing import read_bandwidth
 
 # Plain JAX decodes a copy of an expert for every route, which soon takes too much memory.
 MAX_PLAIN_TOKENS = 32

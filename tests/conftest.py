@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from glm_jax._src.distributed.devices import set_xla_flags
+from glm_jax._src.core.xla_settings import set_xla_flags
 
 set_xla_flags()
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

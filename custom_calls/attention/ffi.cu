@@ -1,8 +1,13 @@
-// XLA handlers: the whole attention block as one chain of kernels, and two of its ops alone.
-// ops/mla_kernels.py checks the model's sizes and shapes every result.
+// XLA handlers: any run of the attention block's stages as one chain, and two of its ops alone.
+// ops/attention/kernels.py checks the model's sizes and shapes every result.
 
 #include <algorithm>
 #include <cmath>
+#include <map>
+#include <stdexcept>
+#include <string_view>
+#include <utility>
+#include <vector>
 
 #include "attention/kernels.h"
 #include "common/cuda_ffi.h"
@@ -10,6 +15,23 @@
 
 #define GLM_LAUNCH(call) \
   if (const cudaError_t status = (call)) return ::glm::ToError(status, #call)
+
+namespace glm::attention {
+struct Attributes {
+  std::string_view stages, buffers;
+  int32_t query_rank, nope, group;
+  float eps, index_eps;
+  ffi::Span<const double> turns;
+};
+}  // namespace glm::attention
+
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
+    glm::attention::Attributes, xla::ffi::StructMember<std::string_view>("stages"),
+    xla::ffi::StructMember<std::string_view>("buffers"),
+    xla::ffi::StructMember<int32_t>("query_rank"), xla::ffi::StructMember<int32_t>("nope"),
+    xla::ffi::StructMember<int32_t>("group"), xla::ffi::StructMember<float>("eps"),
+    xla::ffi::StructMember<float>("index_eps"),
+    xla::ffi::StructMember<xla::ffi::Span<const double>>("turns"));
 
 namespace glm::attention {
 namespace {
@@ -42,153 +64,177 @@ Partials PartialsIn(const ffi::AnyBuffer& outputs, const ffi::AnyBuffer& log_sum
           Data<float>(log_sums)};
 }
 
-// The operands and results that only some calls have, in order.
-class Extras {
- public:
-  Extras(ffi::RemainingArgs operands, ffi::RemainingRets results)
-      : operands_(operands), results_(results) {}
+// Splits at spaces.
+std::vector<std::string_view> Words(std::string_view text) {
+  std::vector<std::string_view> words;
+  for (size_t start = 0; start < text.size(); start += words.back().size() + 1) {
+    words.push_back(text.substr(start, text.find(' ', start) - start));
+  }
+  return words;
+}
 
-  ffi::AnyBuffer Operand() { return *operands_.get<ffi::AnyBuffer>(next_operand_++); }
-  ffi::AnyBuffer Result() { return **results_.get<ffi::AnyBuffer>(next_result_++); }
+// Runs consecutive stages of the block. Each kernel but the first overlaps the one before it.
+class Chain {
+ public:
+  Chain(const Attributes& attributes, std::map<std::string_view, ffi::AnyBuffer> buffers,
+        cudaStream_t stream)
+      : attributes_(attributes), buffers_(std::move(buffers)), stream_(stream) {}
+
+  ffi::Error Run(std::string_view stage) {
+    if (stage == "project") return Project();
+    if (stage == "prepare") return Prepare();
+    if (stage == "select") return Select();
+    if (stage == "attend") return Attend();
+    if (stage == "values") return Values();
+    GLM_REQUIRE(stage == "output", "glm_attention: unknown stage");
+    GLM_LAUNCH(LaunchLinear(Product("values", "output", "partial", 5), stream_));
+    return ffi::Error::Success();
+  }
 
  private:
-  ffi::RemainingArgs operands_;
-  ffi::RemainingRets results_;
-  size_t next_operand_ = 0, next_result_ = 0;
+  ffi::Error Project() {
+    // Ring depths as measured on an H200. Without the indexer's rows, both kernels fit side by
+    // side.
+    const bool many = Size(At("x"), 0) > kMaxLinearTokens / 2, indexes = Has("index_keys");
+    const int first_depth = indexes ? 4 : 3, second_depth = many ? 3 : indexes ? 4 : 5;
+    GLM_LAUNCH(LaunchLinear(Product("x", "down", "latent", first_depth), stream_));
+    GLM_LAUNCH(LaunchLinear(Product("latent", "query_up", "queries", second_depth), stream_));
+    return ffi::Error::Success();
+  }
+
+  ffi::Error Prepare() {
+    const ffi::AnyBuffer latents = At("latents"), kv_up = At("kv_up");
+    GLM_REQUIRE(HasRows(latents, kLatentRowBytes<true>, kLatentRowBytes<false>),
+                "glm_attention: the latent cache must be BF16 or FP8 pages of 512 + 64 values");
+    GLM_REQUIRE(attributes_.turns.size() == kRotary / 2,
+                "glm_attention: expected 32 rotary frequencies");
+    PrepareParams params = {};
+    params.tokens = TokenBatch();
+    params.heads = Size(kv_up, 0), params.query_rank = attributes_.query_rank;
+    params.nope = attributes_.nope, params.value_width = ValueWidth();
+    params.eps = attributes_.eps, params.index_eps = attributes_.index_eps;
+    std::copy(attributes_.turns.begin(), attributes_.turns.end(), params.turns);
+    params.down = Data<Bf16>(At("latent")), params.down_stride = Size(At("latent"), 1);
+    params.queries = Data<Bf16>(At("queries")), params.query_stride = Size(At("queries"), 1);
+    params.kv_up = Data<Bf16>(kv_up), params.norms = Data<float>(At("norms"));
+    params.latents = PagesIn(latents);
+    params.absorbed = Data<Bf16>(At("absorbed"));
+    params.query_scales = Data<float>(At("query_scales"));
+    if (Has("index_keys")) {
+      const ffi::AnyBuffer keys = At("index_keys");
+      GLM_REQUIRE(HasRows(keys, kIndexRowBytes<true>, kIndexRowBytes<false>) &&
+                      keys.element_type() == latents.element_type() &&
+                      Size(keys, 0) == Size(latents, 0),
+                  "glm_attention: the indexer's pages do not match the latent cache");
+      params.index_keys = Data<char>(keys);
+      params.index_queries = Data<uint32_t>(At("index_queries"));
+      params.head_weights = Data<float>(At("head_weights"));
+    }
+    GLM_LAUNCH(LaunchPrepare(params, Overlaps(), stream_));
+    return ffi::Error::Success();
+  }
+
+  // Scores and selects for as many tokens at a time as the score buffer has rows.
+  ffi::Error Select() {
+    const Tokens all = TokenBatch();
+    const ffi::AnyBuffer scores = At("scores"), topk_indices = At("topk_indices");
+    const int topk = Size(topk_indices, 1);
+    for (int first = 0; first < all.count; first += Size(scores, 0)) {
+      Tokens tokens = all;
+      tokens.count = std::min(Size(scores, 0), all.count - first);
+      tokens.positions += first, tokens.slots += first, tokens.slot_mapping += first;
+      const IndexScoreParams scoring = {
+          tokens,
+          attributes_.group,
+          topk,
+          PagesIn(At("index_keys")),
+          Data<uint32_t>(At("index_queries")) + size_t(first) * (kIndexHeads * kIndexWidth / 2),
+          Data<float>(At("head_weights")) + first * kIndexHeads,
+          Data<float>(scores)};
+      GLM_LAUNCH(LaunchIndexScores(scoring, Overlaps(), stream_));
+      const TopKParams selecting = {tokens, topk, scoring.scores,
+                                    Data<int>(topk_indices) + size_t(first) * topk};
+      GLM_LAUNCH(LaunchTopK(selecting, Overlaps(), stream_));
+    }
+    return ffi::Error::Success();
+  }
+
+  ffi::Error Attend() {
+    SparseAttentionParams params = {};
+    params.queries = Data<Bf16>(At("absorbed"));
+    params.query_scales = Data<float>(At("query_scales"));
+    params.scale = 1 / std::sqrt(float(attributes_.nope + kRotary));
+    params.latents = PagesIn(At("latents"));
+    params.topk_indices = Data<int>(At("topk_indices")), params.topk = Size(At("topk_indices"), 1);
+    params.indices_are_ready = !Has("scores");
+    params.partials = PartialsIn(At("partials"), At("log_sums"));
+    if (Has("output")) {
+      constexpr int kPieceValues = Upcoming::kPiece / sizeof(Bf16);
+      constexpr int kPieceRows = kPieceValues / kLatent;
+      const ffi::AnyBuffer kv_up = At("kv_up"), output = At("output");
+      params.next = {Data<Bf16>(kv_up) + attributes_.nope * kLatent, Size(kv_up, 0),
+                     ValueWidth() / kPieceRows, Size(kv_up, 1) / kPieceRows};
+      // An eighth of the output matrix, spread evenly over the blocks that will read it.
+      params.after_next = {output.untyped_data(), int(output.element_count() / (8 * kPieceValues)),
+                           1, 8};
+    }
+    GLM_LAUNCH(LaunchSparseAttention(params, Overlaps(), stream_));
+    return ffi::Error::Success();
+  }
+
+  ffi::Error Values() {
+    const ValueParams params = {PartialsIn(At("partials"), At("log_sums")), attributes_.nope,
+                                ValueWidth(), Data<Bf16>(At("kv_up")), Data<Bf16>(At("values"))};
+    GLM_LAUNCH(LaunchValues(params, Overlaps(), stream_));
+    return ffi::Error::Success();
+  }
+
+  // The leading columns of `input`, times as many rows of `matrix` as `result` has columns.
+  LinearArgs Product(const char* input, const char* matrix, const char* result, int ring_depth) {
+    const ffi::AnyBuffer x = At(input), w = At(matrix), out = At(result);
+    return {Data<Bf16>(x), Data<Bf16>(w), Data<Bf16>(out),     Size(x, 0), Size(out, 1),
+            Size(w, 1),    Size(x, 1),    LinearOutput::kBf16, Overlaps(), ring_depth};
+  }
+
+  Tokens TokenBatch() const {
+    const ffi::AnyBuffer positions = At("positions"), page_table = At("page_table");
+    return {Size(positions, 0),     Data<int>(positions),
+            Data<int>(At("slots")), Data<int>(At("slot_mapping")),
+            Data<int>(page_table),  Size(page_table, 1)};
+  }
+
+  int ValueWidth() const { return Size(At("kv_up"), 1) - attributes_.nope; }
+  bool Overlaps() { return std::exchange(has_launched_, true); }
+  bool Has(std::string_view name) const { return buffers_.count(name); }
+  ffi::AnyBuffer At(std::string_view name) const { return buffers_.at(name); }
+
+  const Attributes& attributes_;
+  const std::map<std::string_view, ffi::AnyBuffer> buffers_;
+  const cudaStream_t stream_;
+  bool has_launched_ = false;
 };
 
-// The first `depth` columns of `x`, times as many rows of `weights` as `out` has columns.
-template <typename Input>
-LinearArgs Product(const Input& x, int depth, const ffi::AnyBuffer& weights,
-                   const ffi::AnyBuffer& out, bool overlap, int stages) {
-  return {Data<Bf16>(x), Data<Bf16>(weights), Data<Bf16>(out),     Size(x, 0), Size(out, 1),
-          depth,         Size(x, 1),          LinearOutput::kBf16, overlap,    stages};
-}
-
-// Scores and selects for as many tokens at a time as the score buffer has rows.
-ffi::Error RunIndexer(const PrepareParams& prepared, int group, int topk, Pages keys,
-                      const ffi::AnyBuffer& scores, int* topk_indices, cudaStream_t stream) {
-  const Tokens& all = prepared.tokens;
-  for (int first = 0; first < all.count; first += Size(scores, 0)) {
-    Tokens tokens = all;
-    tokens.count = std::min(Size(scores, 0), all.count - first);
-    tokens.positions += first, tokens.slots += first, tokens.slot_mapping += first;
-    const IndexScoreParams scoring = {
-        tokens,
-        group,
-        topk,
-        keys,
-        prepared.index_queries + size_t(first) * (kIndexHeads * kIndexWidth / 2),
-        prepared.head_weights + first * kIndexHeads,
-        Data<float>(scores)};
-    GLM_LAUNCH(LaunchIndexScores(scoring, true, stream));
-    const TopKParams selecting = {tokens, topk, scoring.scores,
-                                  topk_indices + size_t(first) * topk};
-    GLM_LAUNCH(LaunchTopK(selecting, true, stream));
+// `attributes.buffers` names the operands, then the results. A cache that is written is both.
+ffi::Error Attention(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                     Attributes attributes) {
+  const std::vector<std::string_view> names = Words(attributes.buffers);
+  GLM_REQUIRE(names.size() == operands.size() + results.size(),
+              "glm_attention: each operand and result needs a name");
+  std::map<std::string_view, ffi::AnyBuffer> buffers;
+  for (size_t i = 0; i < names.size(); ++i) {
+    buffers.insert_or_assign(names[i], i < operands.size()
+                                           ? *operands.get<ffi::AnyBuffer>(i)
+                                           : **results.get<ffi::AnyBuffer>(i - operands.size()));
   }
-  return ffi::Error::Success();
-}
-
-// With `projects`, the extra operands are x and the down, query and output matrices, and the extra
-// results the first two products and the block's partial. Without, they are those two products.
-// Then follow, with `indexes`, the key pages and as results those, the selection and three
-// scratch arrays; without, the selection to use.
-ffi::Error Attention(cudaStream_t stream, Ints positions, Ints slots, Ints slot_mapping,
-                     IntMatrix page_table, ffi::BufferR3<ffi::BF16> kv_up,
-                     ffi::BufferR1<ffi::F32> norms, ffi::AnyBuffer, ffi::RemainingArgs operands,
-                     ffi::Result<ffi::AnyBuffer> latents, ffi::ResultBufferR2<ffi::BF16> values,
-                     ffi::ResultBufferR3<ffi::BF16> absorbed,
-                     ffi::ResultBufferR1<ffi::F32> query_scales,
-                     ffi::Result<ffi::AnyBuffer> partials, ffi::Result<ffi::AnyBuffer> log_sums,
-                     ffi::RemainingRets results, bool projects, bool indexes, int32_t query_rank,
-                     int32_t nope, int32_t group, float eps, float index_eps,
-                     ffi::Span<const double> turns) {
-  GLM_REQUIRE(operands.size() == (projects ? 5 : 3) &&
-                  results.size() == (projects ? 3u : 0u) + (indexes ? 5u : 0u),
-              "glm_attention: wrong number of operands or results");
-  GLM_REQUIRE(HasRows(*latents, kLatentRowBytes<true>, kLatentRowBytes<false>),
-              "glm_attention: the latent cache must be BF16 or FP8 pages of 512 + 64 values");
-  GLM_REQUIRE(turns.size() == kRotary / 2, "glm_attention: expected 32 rotary frequencies");
-  Extras extras(operands, results);
-  const int count = Size(positions, 0), heads = Size(kv_up, 0);
-
-  PrepareParams prepare = {};
-  prepare.tokens = {count,
-                    positions.typed_data(),
-                    slots.typed_data(),
-                    slot_mapping.typed_data(),
-                    page_table.typed_data(),
-                    Size(page_table, 1)};
-  prepare.heads = heads, prepare.query_rank = query_rank;
-  prepare.nope = nope, prepare.value_width = Size(kv_up, 1) - nope;
-  prepare.eps = eps, prepare.index_eps = index_eps;
-  std::copy(turns.begin(), turns.end(), prepare.turns);
-  prepare.kv_up = Data<Bf16>(kv_up), prepare.norms = norms.typed_data();
-  prepare.latents = PagesIn(*latents);
-  prepare.absorbed = Data<Bf16>(*absorbed), prepare.query_scales = query_scales->typed_data();
-
-  LinearArgs output = {};
-  auto take_products = [&](const ffi::AnyBuffer& down, const ffi::AnyBuffer& queries) {
-    prepare.down = Data<Bf16>(down), prepare.down_stride = Size(down, 1);
-    prepare.queries = Data<Bf16>(queries), prepare.query_stride = Size(queries, 1);
-  };
-  if (projects) {
-    const ffi::AnyBuffer x = extras.Operand(), down_weights = extras.Operand();
-    const ffi::AnyBuffer query_weights = extras.Operand(), output_weights = extras.Operand();
-    const ffi::AnyBuffer down = extras.Result(), queries = extras.Result();
-    take_products(down, queries);
-    // Stages as measured on an H200. Without the indexer's rows, both kernels fit side by side.
-    const bool many = count > kMaxLinearTokens / 2;
-    const int first_stages = indexes ? 4 : 3, second_stages = many ? 3 : indexes ? 4 : 5;
-    GLM_LAUNCH(
-        LaunchLinear(Product(x, Size(x, 1), down_weights, down, false, first_stages), stream));
-    GLM_LAUNCH(LaunchLinear(Product(down, query_rank, query_weights, queries, true, second_stages),
-                            stream));
-    output = Product(*values, Size(*values, 1), output_weights, extras.Result(), true, 5);
-  } else {
-    const ffi::AnyBuffer down = extras.Operand(), queries = extras.Operand();
-    take_products(down, queries);
+  Chain chain(attributes, std::move(buffers), stream);
+  for (const std::string_view stage : Words(attributes.stages)) {
+    try {
+      if (ffi::Error error = chain.Run(stage); error.failure()) return error;
+    } catch (const std::out_of_range&) {
+      return ffi::Error::InvalidArgument("glm_attention: a buffer is missing for the stage " +
+                                         std::string(stage));
+    }
   }
-  const ffi::AnyBuffer selector = extras.Operand();
-  SparseAttentionParams attend = {};
-  if (indexes) {
-    const ffi::AnyBuffer keys = extras.Result(), topk_indices = extras.Result();
-    GLM_REQUIRE(HasRows(keys, kIndexRowBytes<true>, kIndexRowBytes<false>) &&
-                    keys.element_type() == latents->element_type() &&
-                    Size(keys, 0) == Size(*latents, 0),
-                "glm_attention: the indexer's pages do not match the latent cache");
-    prepare.index_keys = Data<char>(keys);
-    prepare.index_queries = Data<uint32_t>(extras.Result());
-    prepare.head_weights = Data<float>(extras.Result());
-    attend.topk_indices = Data<int>(topk_indices), attend.topk = Size(topk_indices, 1);
-    GLM_LAUNCH(LaunchPrepare(prepare, projects, stream));
-    ffi::Error error = RunIndexer(prepare, group, attend.topk, PagesIn(keys), extras.Result(),
-                                  Data<int>(topk_indices), stream);
-    if (error.failure()) return error;
-  } else {
-    attend.topk_indices = Data<int>(selector), attend.topk = Size(selector, 1);
-    GLM_LAUNCH(LaunchPrepare(prepare, projects, stream));
-  }
-
-  attend.queries = prepare.absorbed, attend.query_scales = prepare.query_scales;
-  attend.scale = 1 / std::sqrt(float(nope + kRotary));
-  attend.latents = prepare.latents;
-  attend.selection_is_ready = !indexes;
-  attend.partials = PartialsIn(*partials, *log_sums);
-  if (projects) {
-    constexpr int kPieceValues = Upcoming::kPiece / sizeof(Bf16);
-    constexpr int kPieceRows = kPieceValues / kLatent;
-    attend.next = {prepare.kv_up + nope * kLatent, heads, prepare.value_width / kPieceRows,
-                   Size(kv_up, 1) / kPieceRows};
-    // An eighth of the output matrix, spread evenly over the blocks that will read it.
-    attend.after_next = {output.w, output.n * output.k / (8 * kPieceValues), 1, 8};
-  }
-
-  GLM_LAUNCH(LaunchSparseAttention(attend, true, stream));
-  GLM_LAUNCH(
-      LaunchValues({attend.partials, nope, prepare.value_width, prepare.kv_up, Data<Bf16>(*values)},
-                   true, stream));
-  if (projects) GLM_LAUNCH(LaunchLinear(output, stream));
   return ffi::Error::Success();
 }
 
@@ -230,32 +276,9 @@ ffi::Error TopK(cudaStream_t stream, ffi::BufferR2<ffi::F32> scores, Ints positi
 
 }  // namespace
 
-GLM_CUDA_HANDLER("glm_attention", Attention,
-                 ffi::Ffi::Bind()
-                     .Ctx<Stream>()
-                     .Arg<Ints>()
-                     .Arg<Ints>()
-                     .Arg<Ints>()
-                     .Arg<IntMatrix>()
-                     .Arg<ffi::BufferR3<ffi::BF16>>()
-                     .Arg<ffi::BufferR1<ffi::F32>>()
-                     .Arg<ffi::AnyBuffer>()
-                     .RemainingArgs()
-                     .Ret<ffi::AnyBuffer>()
-                     .Ret<ffi::BufferR2<ffi::BF16>>()
-                     .Ret<ffi::BufferR3<ffi::BF16>>()
-                     .Ret<ffi::BufferR1<ffi::F32>>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .RemainingRets()
-                     .Attr<bool>("projects")
-                     .Attr<bool>("indexes")
-                     .Attr<int32_t>("query_rank")
-                     .Attr<int32_t>("nope")
-                     .Attr<int32_t>("group")
-                     .Attr<float>("eps")
-                     .Attr<float>("index_eps")
-                     .Attr<ffi::Span<const double>>("turns"));
+GLM_CUDA_HANDLER(
+    "glm_attention", Attention,
+    ffi::Ffi::Bind().Ctx<Stream>().RemainingArgs().RemainingRets().Attrs<Attributes>());
 
 GLM_CUDA_HANDLER("glm_sparse_attention", SparseAttention,
                  ffi::Ffi::Bind()

@@ -22,7 +22,7 @@ inline constexpr int kIndexWidth = 128;
 inline constexpr int kMaxSelected = 2048;
 inline constexpr int kMaxHeadWidth = 256;
 
-// Row layouts are those of ops/paged_cache.py.
+// Row layouts are those of ops/attention/cache.py.
 inline constexpr int kScaleField = 16;
 template <bool kFp8>
 inline constexpr int kLatentRowBytes = kFp8 ? kLatent + kScaleField + 2 * kRotary : 2 * kKeyWidth;
@@ -107,7 +107,7 @@ struct SparseAttentionParams {
   Pages latents;
   const int* topk_indices;
   int topk;
-  bool selection_is_ready;  // No kernel of this chain writes it.
+  bool indices_are_ready;  // No kernel of this chain writes them.
   Partials partials;
   // Attention leaves memory mostly idle, so it pulls some of these into L2. They may be empty.
   Upcoming next, after_next;

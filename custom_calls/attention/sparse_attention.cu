@@ -307,13 +307,13 @@ __global__ void __maxnreg__(kOneTile ? 64 : 96)
     return PrefetchUpcoming<kFetchWarps>(p);
   }
 
-  if (p.selection_is_ready) LoadRun(p, exchange, rows, run_tiles);
+  if (p.indices_are_ready) LoadRun(p, exchange, rows, run_tiles);
   const Bf16* own_query =
       p.queries + (token * heads + min(first_head + warp, heads - 1)) * size_t(kKeyWidth);
   WaitForPreviousKernel();
   const HeadQuery loaded(own_query, lane);
   const float query_scale = p.query_scales ? p.query_scales[token] : 1.f;
-  if (!p.selection_is_ready) LoadRun(p, exchange, rows, run_tiles);
+  if (!p.indices_are_ready) LoadRun(p, exchange, rows, run_tiles);
   GatherRows<kFp8>(ring, p.latents.data, rows, warp * 4);
   CommitCopies();
   const int tiles = kOneTile ? 1 : count_tiles();

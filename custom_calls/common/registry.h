@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "xla/ffi/api/c_api.h"
+#include "common/layer_views.h"
 
 namespace pybind11 {
 class module_;
@@ -39,10 +39,11 @@ inline constexpr const char* kCudaPlatform = "CUDA";
 }  // namespace glm
 
 #define GLM_REGISTER_CPU_HANDLER(name, symbol) \
-  static const bool registered_##symbol = ::glm::Register(::glm::Handler{name, "cpu", symbol})
+  static const bool registered_##symbol =      \
+      ::glm::Register(::glm::Handler{name, "cpu", ::glm::WithLayerViews<symbol>})
 #define GLM_REGISTER_CUDA_HANDLER(name, symbol) \
   static const bool registered_##symbol =       \
-      ::glm::Register(::glm::Handler{name, ::glm::kCudaPlatform, symbol})
+      ::glm::Register(::glm::Handler{name, ::glm::kCudaPlatform, ::glm::WithLayerViews<symbol>})
 // `function` is a `void(pybind11::module_&)` that defines classes or functions on the module.
 #define GLM_REGISTER_BINDINGS(function) \
   static const bool registered_##function = ::glm::Register<::glm::Binder>(function)

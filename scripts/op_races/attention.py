@@ -15,8 +15,10 @@ import numpy as np
 
 from glm_jax._src.core.model_config import PAGE_SIZE
 from glm_jax._src.ops.attention.cache import decode_rows, encode_rows
-from glm_jax._src.ops.attention.sparse_attention import sparse_attention
-from glm_jax._src.ops.backend import Backend
+from glm_jax._src.ops.attention.sparse_attention import (
+    sparse_attention_cuda,
+    sparse_attention_reference,
+)
 from op_races import harness, peer_files
 
 HEADS, LATENT, WIDTH, SCALE = 16, 512, 576, 1 / 16
@@ -27,9 +29,9 @@ PAGES, CALLS = 8192, 64
 def race() -> list[harness.Row]:
     torch = harness.import_peer("torch", "torch")
     torch.ops.load_library(peer_files.locate("vllm", "vllm/_flashmla_C.abi3.so"))
-    attend = functools.partial(sparse_attention, latent_size=LATENT, scale=SCALE)
-    ours = functools.partial(attend, backend=Backend.CUDA)
-    reference = jax.jit(functools.partial(attend, backend=Backend.REFERENCE))
+    sizes = {"latent_size": LATENT, "scale": SCALE}
+    ours = functools.partial(sparse_attention_cuda, **sizes)
+    reference = jax.jit(functools.partial(sparse_attention_reference, **sizes))
     fp8, bf16 = jax.block_until_ready(_random_caches())
     rng, rows = np.random.default_rng(0), []
     for tokens in harness.TOKENS:

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from glm_jax._src.ops.backend import Backend
-from glm_jax._src.ops.moe.experts import routed_experts
+from glm_jax._src.ops.moe.experts import routed_experts_cuda
 from glm_jax._src.ops.moe.packing import Experts, pack_experts
 from glm_jax._src.ops.moe.stored import StoredExperts
 from op_races import harness
@@ -79,7 +78,7 @@ def time_kernel(layers: list[Layer], calls: list[Call]) -> float:
     """Checks the last four tokens of the first call, then times grouping and both GEMMs."""
 
     def kernel(x: jax.Array, ids: jax.Array, experts: Experts) -> tuple[jax.Array, jax.Array]:
-        return routed_experts(x, ids, experts, backend=Backend.CUDA)
+        return routed_experts_cuda(x, ids, experts)
 
     x, ids, index = calls[0]
     rows, route_map = jax.jit(kernel)(x, ids, layers[index].packed)

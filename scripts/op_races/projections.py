@@ -5,14 +5,11 @@ own product, which is what ours replaces, is timed too. Each runs alone here. In
 fetches its weights while the kernel before it runs.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from glm_jax._src.ops.backend import Backend
-from glm_jax._src.ops.linear import linear
+from glm_jax._src.ops.linear import linear_cuda, linear_reference
 from op_races import harness
 
 SHAPES = {
@@ -25,8 +22,8 @@ SHAPES = {
 
 def race() -> list[harness.Row]:
     torch = harness.import_peer("torch", "torch")
-    ours = functools.partial(linear, backend=Backend.CUDA)
-    xla = functools.partial(linear, backend=Backend.REFERENCE)
+    ours = linear_cuda
+    xla = linear_reference
     rng, rows = np.random.default_rng(0), []
     for name, (n, k) in SHAPES.items():
         weights = [_random_matrix(seed, n, k) for seed in range(max(2**30 // (2 * n * k), 6))]

@@ -17,8 +17,7 @@ import numpy as np
 
 from glm_jax._src.core.model_config import PAGE_SIZE
 from glm_jax._src.ops.attention.cache import TokenBatch
-from glm_jax._src.ops.attention.indexer import top_k_rows
-from glm_jax._src.ops.backend import Backend
+from glm_jax._src.ops.attention.indexer import top_k_cuda
 from op_races import harness, peer_files
 
 TOPK, CALLS = 2048, 48
@@ -35,7 +34,7 @@ def race() -> list[harness.Row]:
             scores = rng.standard_normal((CALLS, tokens, length), np.float32)
             # As arguments of every call, the batch's arrays would make the host the slower side.
             batch = _last_positions(tokens, length)
-            ours = functools.partial(top_k_rows, tokens=batch, topk=TOPK, backend=Backend.CUDA)
+            ours = functools.partial(top_k_cuda, tokens=batch, topk=TOPK)
             calls = jax.block_until_ready([(jax.device_put(one),) for one in scores])
             peer_calls = [(torch.from_dlpack(one),) for (one,) in calls]
             _check("our top-k", scores[0], np.asarray(jax.jit(ours)(*calls[0])))

@@ -9,6 +9,7 @@ import pytest
 from glm_jax._src import distributed
 from glm_jax._src.core.engine_config import EngineConfig
 from glm_jax._src.core.errors import ConfigError
+from glm_jax._src.core.xla_settings import compiler_options
 from glm_jax._src.distributed import devices
 
 
@@ -31,7 +32,11 @@ def test_the_users_xla_flags_win_and_ours_are_not_added_twice(environment):
     distributed.prepare_jax(EngineConfig())
     flags = environment["XLA_FLAGS"].split()
     assert [flag for flag in flags if "autotune_level" in flag] == ["--xla_gpu_autotune_level=4"]
-    assert flags.count("--xla_gpu_enable_command_buffer=+COLLECTIVES") == 1
+    assert flags.count("--xla_gpu_enable_triton_gemm=false") == 1
+    options = compiler_options("gpu")
+    assert "xla_gpu_autotune_level" not in options
+    assert options["xla_gpu_enable_triton_gemm"] is False
+    assert "COLLECTIVES" not in f"{flags} {options}"
 
 
 def test_ranks_that_share_a_gpu_share_its_memory_budget(environment):

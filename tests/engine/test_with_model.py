@@ -17,9 +17,9 @@ from glm_jax import LLM, SamplingParams
 from glm_jax._src.distributed import RankGroup
 from glm_jax._src.engine.engine import Engine
 from glm_jax._src.engine.outputs import join_deltas
-from glm_jax._src.step.step import Probe
 from tests.support.checkpoints import make_checkpoint, make_prompt
 from tests.support.offload import slow_down
+from tests.support.runners import with_draft_logits
 
 LIMIT, CHUNK, SLOTS = 3072, 64, 8
 LONG = make_prompt(LIMIT)
@@ -110,7 +110,7 @@ def assert_same(result, expected):
 def poison_every_page(llm):
     def poison():
         for stage in llm._engine.ranks.runner.stages:
-            stage.caches = jax.tree.map(lambda pages: pages * jnp.nan, stage.caches)
+            stage.cache = jax.tree.map(lambda pages: pages * jnp.nan, stage.cache)
 
     llm._engine.between_steps(poison)
 
@@ -223,8 +223,8 @@ def test_a_slow_reload_gives_the_target_and_draft_logits_of_a_cold_run(busy, mon
     launch = runner.launch
 
     def probed_launch(plan):
-        pending = launch(plan, Probe.DRAFT_LOGITS)
-        draft_logits.append(pending.output.probed)
+        pending = launch(plan, with_draft_logits)
+        draft_logits.append(pending.output.extra)
         return pending
 
     monkeypatch.setattr(runner, "launch", probed_launch)

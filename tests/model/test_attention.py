@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from glm_jax._src.model.attention import Attention
 from glm_jax._src.ops.attention.cache import layer_cache_shapes
-from glm_jax._src.ops.backend import Backend
+from glm_jax._src.ops.kernels import REFERENCE
 from tests.support.attention import (
     TINY,
     RandomSource,
     filled_cache,
+    make_attention,
     oracle,
     relative_error,
     run_layer,
@@ -35,9 +35,7 @@ def run(layer, x, runs, cache, topk_indices=None, padding=np.nan, dtype=jnp.floa
     padded = np.full((BUCKET, x.shape[1]), padding, dtype)
     padded[: len(x)] = x
     tokens = token_batch(runs, TABLE, BUCKET)
-    out, cache, topk_indices = run_layer(
-        layer, padded, cache, tokens, topk_indices, Backend.REFERENCE
-    )
+    out, cache, topk_indices = run_layer(layer, padded, cache, tokens, topk_indices, REFERENCE)
     return np.asarray(out)[: len(x)], cache, np.asarray(topk_indices)
 
 
@@ -48,7 +46,7 @@ def source():
 
 @pytest.fixture(scope="module")
 def layer(source):
-    return Attention(TINY, source, has_indexer=True)
+    return make_attention(TINY, source, has_indexer=True)
 
 
 def test_two_requests_in_ragged_chunks_match_the_oracle(layer, source):
@@ -81,7 +79,9 @@ def test_indexer_rotates_adjacent_pairs_not_halves(layer, source):
 
 def test_partials_of_the_ranks_add_up_to_the_whole(layer, source):
     x, cache = inputs(40), filled_cache(TINY, PAGES, "float32", 0)
-    ranks = [Attention(TINY, dataclasses.replace(source, ranks=2, rank=r), True) for r in (0, 1)]
+    ranks = [
+        make_attention(TINY, dataclasses.replace(source, ranks=2, rank=r), True) for r in (0, 1)
+    ]
     total = sum(run(rank, x, [(0, 0, 40)], cache)[0] for rank in ranks)
     np.testing.assert_allclose(total, oracle(TINY, source.tensors, x)[0], atol=5e-5)
 
@@ -89,7 +89,10 @@ def test_partials_of_the_ranks_add_up_to_the_whole(layer, source):
 def test_a_given_selection_replaces_the_indexer(layer, source):
     x, cache = inputs(40), filled_cache(TINY, PAGES, "float32", 0)
     own, _, topk_indices = run(layer, x, [(0, 0, 40)], cache)
-    shared_layer, shared_cache = Attention(TINY, source, False), cache._replace(index_keys=None)
+    shared_layer, shared_cache = (
+        make_attention(TINY, source, False),
+        cache._replace(index_keys=None),
+    )
     reused, _, _ = run(shared_layer, x, [(0, 0, 40)], shared_cache, topk_indices)
     np.testing.assert_allclose(reused, own, atol=1e-5)
 
@@ -106,7 +109,7 @@ def test_a_given_selection_replaces_the_indexer(layer, source):
 @pytest.mark.parametrize(("kv_dtype", "bound"), [("bfloat16", 0.02), ("fp8", 0.06)])
 def test_nan_in_padding_and_free_pages_never_reaches_real_rows(kv_dtype, bound):
     source = RandomSource(np.dtype(jnp.bfloat16))
-    layer, x = Attention(TINY, source, True), inputs(12)
+    layer, x = make_attention(TINY, source, True), inputs(12)
     results = [
         run(
             layer,
@@ -131,7 +134,7 @@ def test_nan_in_padding_and_free_pages_never_reaches_real_rows(kv_dtype, bound):
 @pytest.mark.parametrize("kv_dtype", ["bfloat16", "fp8"])
 def test_scratch_grows_with_neither_the_cache_nor_the_page_table(layer, kv_dtype):
     def step(cache, x, tokens):
-        return layer(x, cache, tokens, None, backend=Backend.REFERENCE)
+        return layer(x, cache, tokens, None, kernels=REFERENCE)
 
     cache = layer_cache_shapes(TINY, 1 << 14, kv_dtype, True)
     tokens = token_batch([(0, 0, 512)], TABLE)

@@ -12,11 +12,13 @@ from flax import nnx
 
 from glm_jax._src.core.errors import KernelUnavailableError
 from glm_jax._src.model.mlp import MoE
-from glm_jax._src.ops.backend import Backend
+from glm_jax._src.ops.kernels import PORTABLE, REFERENCE
+from glm_jax._src.weights import description
+from glm_jax._src.weights.store import read_unstacked
 from tests.support.experts import expected_rows, mlp, random_experts, run_kernel, worst_row_error
 
 KERNEL = [pytest.mark.gpu, pytest.mark.emulated]
-BOTH_BACKENDS = [Backend.REFERENCE, pytest.param(Backend.CUDA, marks=KERNEL)]
+BOTH_KERNELS = [REFERENCE, pytest.param(PORTABLE, marks=KERNEL)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,41 +41,42 @@ def build(config, format="nvfp4", **given):
 
     def matrix(name, shape, split=None):
         values = rng.standard_normal(shape, np.float32) / shape[1] ** 0.5
-        return jnp.asarray(weights.setdefault(name, values.astype(jnp.bfloat16)))
+        return jnp.asarray(weights.setdefault(name.split(".")[-1], values.astype(jnp.bfloat16)))
 
     source = types.SimpleNamespace(
         matrix=matrix,
         vector=lambda name, size: jnp.asarray(weights["bias"]),
-        experts=lambda name, *_, split: stored[["gate_proj", "up_proj", "down_proj"].index(name)],
+        experts=lambda name, *_: stored[["gate_proj", "up_proj", "down_proj"].index(name)],
         scope=lambda prefix: source,
     )
-    return MoE(config, source), weights
+    groups = description.moe_groups(config, "mlp")
+    return MoE(config, read_unstacked(config, groups, source)), weights
 
 
 @functools.cache
-def program(backend, graph):
+def program(kernels, graph):
     def call(state, x, valid):
         block = nnx.merge(graph, state)
-        out = block(x, valid, defer=True, backend=backend)
-        return out, out.finalize(), block.route(x, valid, backend)
+        out = block(x, valid, defer=True, kernels=kernels)
+        return out, out.finalize(), kernels.route(x, valid, block.router)
 
     return jax.jit(call)
 
 
-def run(block, backend, x, valid):
+def run(block, kernels, x, valid):
     """The open output, its finalized form, and the routes."""
     graph, state = nnx.split(block)
-    function, x = program(backend, graph), x.astype(jnp.bfloat16)
-    if backend is Backend.REFERENCE:
+    function, x = program(kernels, graph), x.astype(jnp.bfloat16)
+    if kernels is REFERENCE:
         return function(state, x, valid)
     handler = "glm_moe_decode" if len(x) <= 128 else "glm_routed_experts"
     return run_kernel(handler, function, state, x, valid)
 
 
-def check_against_numpy(config, format, tokens, backend):
+def check_against_numpy(config, format, tokens, kernels):
     block, weights = build(config, format)
     x = np.random.default_rng(1).standard_normal((tokens, config.hidden_size)).astype(jnp.bfloat16)
-    out, total, (ids, route_weights) = run(block, backend, x, np.ones(tokens, bool))
+    out, total, (ids, route_weights) = run(block, kernels, x, np.ones(tokens, bool))
 
     scores = 1 / (1 + np.exp(-x.astype(np.float64) @ weights["gate"].astype(np.float64).T))
     biased, ids = scores + weights["bias"], np.asarray(ids)
@@ -92,7 +95,7 @@ def check_against_numpy(config, format, tokens, backend):
 
 
 def test_reference_block_matches_numpy():
-    check_against_numpy(Config(), "nvfp4", 8, Backend.REFERENCE)
+    check_against_numpy(Config(), "nvfp4", 8, REFERENCE)
 
 
 @pytest.mark.gpu
@@ -110,26 +113,26 @@ def test_reference_block_matches_numpy():
     ],
 )
 def test_kernel_block_matches_numpy(config, format, tokens):
-    check_against_numpy(config, format, tokens, Backend.CUDA)
+    check_against_numpy(config, format, tokens, PORTABLE)
 
 
-@pytest.mark.parametrize("backend", BOTH_BACKENDS)
+@pytest.mark.parametrize("kernels", BOTH_KERNELS)
 @pytest.mark.parametrize(("close", "winner"), [((6.99, 7.01), 8), ((7.01, 6.99), 7), ((7, 7), 7)])
-def test_router_bias_stays_float32(backend, close, winner):
+def test_router_bias_stays_float32(kernels, close, winner):
     bias = np.float32([8] * 7 + list(close) + [0] * 3)
     block, _ = build(Config(), bias=bias, gate=np.zeros((12, 64), jnp.bfloat16))
-    out, _, (ids, _) = run(block, backend, np.ones((8, 64)), np.arange(8) < 1)
+    out, _, (ids, _) = run(block, kernels, np.ones((8, 64)), np.arange(8) < 1)
     assert ids[0].tolist() == [0, 1, 2, 3, 4, 5, 6, winner]
     np.testing.assert_allclose(out.routed.expert_weights[0], 1 / 8, rtol=1e-6)
 
 
-@pytest.mark.parametrize("backend", BOTH_BACKENDS)
-def test_nan_in_padding_reaches_no_real_row(backend):
+@pytest.mark.parametrize("kernels", BOTH_KERNELS)
+def test_nan_in_padding_reaches_no_real_row(kernels):
     block, _ = build(Config())
     x, valid = np.random.default_rng(0).standard_normal((8, 64)), np.arange(8) < 5
     totals = []
     for padding in (0, np.nan):
-        out, total, (ids, _) = run(block, backend, np.where(valid[:, None], x, padding), valid)
+        out, total, (ids, _) = run(block, kernels, np.where(valid[:, None], x, padding), valid)
         rows = np.array(out.routed.gemm2_permuted)
         route_map = np.asarray(out.routed.expanded_idx_to_permuted_idx)
         assert (route_map[5:] == -1).all() and (ids[5:] == -1).all()
@@ -141,10 +144,10 @@ def test_nan_in_padding_reaches_no_real_row(backend):
     assert np.array_equal(totals[0], totals[2]) and np.array_equal(totals[1], totals[3])
 
 
-@pytest.mark.parametrize("backend", BOTH_BACKENDS)
-def test_nan_in_a_real_row_repeats_no_expert(backend):
+@pytest.mark.parametrize("kernels", BOTH_KERNELS)
+def test_nan_in_a_real_row_repeats_no_expert(kernels):
     block, _ = build(Config())
-    out, _, (ids, _) = run(block, backend, np.full((8, 64), np.nan), np.arange(8) < 1)
+    out, _, (ids, _) = run(block, kernels, np.full((8, 64), np.nan), np.arange(8) < 1)
     assert len(set(ids[0].tolist()) & set(range(12))) == 8
     assert sorted(out.routed.expanded_idx_to_permuted_idx[0].tolist()) == list(range(8))
 
@@ -152,4 +155,4 @@ def test_nan_in_a_real_row_repeats_no_expert(backend):
 def test_kernel_refuses_a_larger_top_k():
     block, _ = build(Config(num_experts_per_tok=9))
     with pytest.raises(KernelUnavailableError, match="picks 9 of 12"):
-        block(jnp.ones((1, 64), jnp.bfloat16), jnp.ones(1, bool), defer=True, backend=Backend.CUDA)
+        block(jnp.ones((1, 64), jnp.bfloat16), jnp.ones(1, bool), defer=True, kernels=PORTABLE)

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from glm_jax._src.core.errors import KernelUnavailableError
-from glm_jax._src.ops.backend import Backend
-from glm_jax._src.ops.linear import gated_mlp, interleave_rows, linear
+from glm_jax._src.ops.linear import gated_mlp_cuda, interleave_rows, linear_cuda
 from tests.support.experts import mlp, run_kernel, worst_row_error
 
 emulated = functools.partial(pytest.param, marks=pytest.mark.emulated)
@@ -41,7 +40,7 @@ def test_kernel_matches_numpy(tokens, n, k):
     expected = x.astype(np.float32) @ w.astype(np.float32).T
 
     def both(x, w):
-        return [linear(x, w, backend=Backend.CUDA, out_dtype=t) for t in (jnp.float32, None)]
+        return [linear_cuda(x, w, out_dtype=t) for t in (jnp.float32, None)]
 
     wide, narrow = run_kernel("glm_linear", both, x, w)
     assert worst_row_error(wide, expected) < 2e-5
@@ -57,7 +56,7 @@ def test_mlp_kernel_matches_numpy_and_keeps_nan_in_its_row(tokens, hidden, width
     x[-1] = np.nan
     gate, up = (normal(seed, width, hidden, hidden**-0.5) for seed in (1, 2))
     down = normal(3, hidden, width, width**-0.5)
-    run = functools.partial(gated_mlp, backend=Backend.CUDA)
+    run = gated_mlp_cuda
     out = run_kernel("glm_gated_mlp", run, x, interleave_rows(gate, up), down)
     assert worst_row_error(out[:-1], mlp(x[:-1], gate, up, down)) < 5e-3
 
@@ -68,4 +67,4 @@ def test_mlp_kernel_matches_numpy_and_keeps_nan_in_its_row(tokens, hidden, width
 def test_kernel_refuses_what_it_cannot_run(dtype, k, message):
     operand = jax.ShapeDtypeStruct((8, k), dtype)
     with pytest.raises(KernelUnavailableError, match=message):
-        jax.eval_shape(functools.partial(linear, backend=Backend.CUDA), operand, operand)
+        jax.eval_shape(linear_cuda, operand, operand)

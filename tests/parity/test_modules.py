@@ -1,5 +1,7 @@
 """Faults seen in other engines, checked on modules built from a checkpoint."""
 
+import collections
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -9,17 +11,18 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from glm_jax._src.core.model_config import ModelConfig
-from glm_jax._src.model.attention import Attention
 from glm_jax._src.model.execution import Execution
 from glm_jax._src.model.mlp import MoE
 from glm_jax._src.model.mtp import MtpLayer
 from glm_jax._src.ops.attention.cache import TokenBatch, layer_cache_shapes
-from glm_jax._src.ops.backend import Backend
 from glm_jax._src.ops.comm.allreduce_norm import rms_norm
-from glm_jax._src.weights import writer
+from glm_jax._src.ops.kernels import REFERENCE
+from glm_jax._src.weights import description, writer
 from glm_jax._src.weights.checkpoint import CheckpointSource
 from glm_jax._src.weights.formats import Format
 from glm_jax._src.weights.shards import Checkpoint
+from glm_jax._src.weights.store import read_unstacked
+from tests.support.attention import make_attention
 from tests.support.checkpoints import KERNEL_SIZES, make_checkpoint
 from tests.support.references import load_case
 
@@ -53,10 +56,11 @@ def test_merged_gate_and_up_keep_their_own_global_scales(tmp_path):
 
     @jax.jit
     def run(moe, x):
-        return moe(x, jnp.ones(1, bool), defer=False, backend=Backend.REFERENCE).finalize()
+        return moe(x, jnp.ones(1, bool), defer=False, kernels=REFERENCE).finalize()
 
     x = np.full((1, config.hidden_size), 1 / config.hidden_size, np.float32)
-    output = run(MoE(config, source.scope("model.layers.1.mlp")), x)
+    groups = description.moe_groups(config, "model.layers.1.mlp")
+    output = run(MoE(config, read_unstacked(config, groups, source)), x)
     expected = 2.5 * config.moe_intermediate_size * jax.nn.silu(0.5) * 2
     np.testing.assert_allclose(output, expected, rtol=1e-5)
 
@@ -69,7 +73,7 @@ def test_merged_projection_keeps_the_scale_of_the_last_partial_fp8_block(tmp_pat
 
     make_checkpoint(tmp_path, "fp8-block", edit=set_ones, num_hidden_layers=1, **KERNEL_SIZES)
     config, source = open_folder(tmp_path)
-    merged = Attention(config, source.scope("model.layers.0.self_attn"), False).down[...]
+    merged = make_attention(config, source, False, "model.layers.0.self_attn").weights.down
     rows = np.asarray(merged)[config.q_lora_rank :]
     np.testing.assert_array_equal(rows, np.ones((576, 256)) + np.arange(576)[:, None] // 128)
 
@@ -78,7 +82,7 @@ def test_bf16_mtp_layer_loads_whether_or_not_the_config_excludes_it(tmp_path):
     def unlist(config, tensors):
         config["quantization_config"]["ignore"].remove("model.layers.4.*")
 
-    execution = Execution("tp", 1, Backend.REFERENCE, None, False)
+    execution = Execution("tp", 1, REFERENCE, None, False)
     mesh = Mesh(np.array(jax.devices("cpu")[:1]), ("tp",))
 
     @jax.jit
@@ -89,7 +93,10 @@ def test_bf16_mtp_layer_loads_whether_or_not_the_config_excludes_it(tmp_path):
     logits = []
     for recipe, edit in [("bf16", None), ("modelopt-nvfp4", None), ("modelopt-nvfp4", unlist)]:
         config, source = open_folder(make_checkpoint(tmp_path, recipe, mtp=True, edit=edit))
-        mtp = MtpLayer(config, source.scope("model.layers.4"))
+        weights = collections.defaultdict(dict)
+        for group in description.layer_groups(config, 4):
+            weights[group.module] |= read_unstacked(config, [group], source)
+        mtp = MtpLayer(config, weights)
         head = source.matrix("lm_head", (config.vocab_size, config.hidden_size))
         inputs = np.random.default_rng(0).standard_normal((2, 8, config.hidden_size), np.float32)
         logits.append(np.asarray(draft_logits(mtp, head, *inputs, *first_page(config, 8))))
@@ -106,10 +113,10 @@ def test_indexer_rotates_adjacent_pairs_and_not_halves(tmp_path):
     @jax.jit
     def select(attention, embedding, norm, cache, tokens):
         x = rms_norm(embedding[token_ids], norm, config.rms_norm_eps)
-        return attention(x, cache, tokens, None, backend=Backend.REFERENCE)[2]
+        return attention(x, cache, tokens, None, kernels=REFERENCE)[2]
 
     topk_indices = select(
-        Attention(config, layer.scope("self_attn"), True),
+        make_attention(config, source, True, "model.layers.0.self_attn"),
         source.matrix("model.embed_tokens", (config.vocab_size, config.hidden_size)),
         layer.vector("input_layernorm.weight", config.hidden_size),
         *first_page(config, len(token_ids)),

@@ -106,7 +106,10 @@ def test_the_step_updates_the_cache_in_place_and_dispatches_without_python(runne
     runner.reconfigure(moe_finalize="fused", disable_custom_all_reduce=False)
     (stage,) = runner.stages
     program = runner.program(stage, runner.buckets[0])
-    assert stage.compiled_step(program).memory_analysis().alias_size_in_bytes >= runner.budget.cache
+    assert (
+        stage.compiled_step(program).compiled.memory_analysis().alias_size_in_bytes
+        >= runner.budget.cache
+    )
     # Any effect would send each launch through Python, which takes longer than a step on a GPU.
     assert not stage.trace_step(program).jaxpr.effects
 

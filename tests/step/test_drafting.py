@@ -9,10 +9,9 @@ from scipy import stats
 from glm_jax import SamplingParams
 from glm_jax._src.core.errors import ConfigError
 from glm_jax._src.core.plan import Admission, Chunk, PageWrite, StepPlan
-from glm_jax._src.step.step import Probe
 from tests.support.checkpoints import make_checkpoint, make_prompt
 from tests.support.dense_model import DenseModel
-from tests.support.runners import lazy_llm, lazy_runner
+from tests.support.runners import lazy_llm, lazy_runner, with_draft_logits
 
 GREEDY = SamplingParams(temperature=0, top_p=1, top_k=0, min_p=0, repetition_penalty=1, seed=0)
 
@@ -48,14 +47,14 @@ def test_draft_logits_match_a_reference_fed_the_normed_state(tmp_path, ranks, sh
             [PageWrite(0, 0, [5, 2, 7])],
             chunks=[Chunk(0, 0, prompt[:61], token_ids[61])],
         )
-        runner.launch(first, Probe.DRAFT_LOGITS)
+        runner.launch(first, with_draft_logits)
         last = StepPlan(chunks=[Chunk(0, 61, prompt[61:], None)])
         for plan in [last, *[StepPlan(decodes=[0])] * 12]:
-            pending = runner.launch(plan, Probe.DRAFT_LOGITS)
+            pending = runner.launch(plan, with_draft_logits)
             new = pending.result().sampled[0].token_ids
             token_ids += new
             accepted.add(len(new) - 1)
-            actual = np.asarray(pending.output.probed)[0]
+            actual = np.asarray(pending.output.extra)[0]
             np.testing.assert_allclose(actual, dense.draft_logits(token_ids, 3), atol=1e-3)
 
     assert len(accepted) > 1, "every step accepted as many drafts"

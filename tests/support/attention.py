@@ -9,7 +9,10 @@ import numpy as np
 from flax import nnx
 
 from glm_jax._src.core.model_config import PAGE_SIZE, ModelConfig
+from glm_jax._src.model.attention import Attention
 from glm_jax._src.ops.attention.cache import TokenBatch, layer_cache_shapes
+from glm_jax._src.weights import description
+from glm_jax._src.weights.store import read_unstacked
 
 TINY = ModelConfig(
     vocab_size=64,
@@ -64,14 +67,10 @@ class RandomSource:
     dtype: np.dtype
     ranks: int = 1
     rank: int = 0
-    prefix: str = ""
     tensors: dict = dataclasses.field(default_factory=dict)
 
-    def scope(self, prefix):
-        return dataclasses.replace(self, prefix=f"{self.prefix}{prefix}.")
-
     def _tensor(self, name, shape, mean, deviation):
-        name = self.prefix + name
+        name = name.removeprefix("self_attn.")
         if name not in self.tensors:
             noise = np.random.default_rng(list(name.encode())).standard_normal(shape, np.float32)
             self.tensors[name] = (mean + deviation * noise).astype(self.dtype)
@@ -85,6 +84,11 @@ class RandomSource:
 
     def vector(self, name, size):
         return jnp.asarray(self._tensor(name, size, 1, 0.3).astype(np.float32))
+
+
+def make_attention(config, source, has_indexer, name="self_attn"):
+    groups = description.attention_groups(config, name, has_indexer)
+    return Attention(config, read_unstacked(config, groups, source))
 
 
 def token_batch(runs, page_table, size=None):
@@ -121,13 +125,13 @@ def filled_cache(config, pages, kv_dtype, byte, has_indexer=True):
     return jax.tree.map(fill, layer_cache_shapes(config, pages, kv_dtype, has_indexer))
 
 
-@functools.partial(jax.jit, static_argnames=("graph", "backend"))
-def _run(graph, state, backend, *arguments):
-    return nnx.merge(graph, state)(*arguments, backend=backend)
+@functools.partial(jax.jit, static_argnames=("graph", "kernels"))
+def _run(graph, state, kernels, *arguments):
+    return nnx.merge(graph, state)(*arguments, kernels=kernels)
 
 
-def run_layer(layer, x, cache, tokens, topk_indices, backend):
-    return _run(*nnx.split(layer), backend, x, cache, tokens, topk_indices)
+def run_layer(layer, x, cache, tokens, topk_indices, kernels):
+    return _run(*nnx.split(layer), kernels, x, cache, tokens, topk_indices)
 
 
 def relative_error(actual, expected):

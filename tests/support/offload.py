@@ -18,7 +18,8 @@ from glm_jax._src.core.page_moves import PageMoves
 from glm_jax._src.runner import offload
 
 NUM_PAGES, HOST_PAGES, BATCH = 12, 6, 4
-ROWS = [(656, np.uint8), (40, np.uint16), (656, np.uint8)]
+# The layers, row length and type of each stack.
+STACKS = [(2, 656, np.uint8), (1, 40, np.uint16)]
 STAGE_PAGE_BYTES = 64 * (656 + 80 + 656)
 
 
@@ -60,18 +61,18 @@ class Rehearsal:
         host, travelling, restored = {}, [], 0
         for _ in range(rounds):
             stores = dict(zip(self._pick(HOST_PAGES, 6), self._pick(NUM_PAGES, 6)))
-            host |= {to: [a[page].copy() for a in arrays] for to, page in stores.items()}
+            host |= {to: [a[:, page].copy() for a in arrays] for to, page in stores.items()}
             restore = self._random.permutation(NUM_PAGES)[: len(travelling)].tolist()
             prefetch = [page for page in self._pick(HOST_PAGES, BATCH) if page in host]
             self.offload.move(PageMoves(stores, restore, prefetch))
             for page, contents in zip(restore, travelling):
                 for array, rows in zip(arrays, contents):
-                    array[page] = rows
+                    array[:, page] = rows
             travelling = [host[page] for page in prefetch]
             restored += len(restore)
             self._change_every_page()
         for stage, expected in zip(self.stages, self._expected):
-            for cache, array in zip(stage.caches if stage.is_local else (), expected):
+            for cache, array in zip(stage.cache if stage.is_local else (), expected):
                 for shard in cache.addressable_shards:
                     np.testing.assert_array_equal(shard.data, array)
         return restored
@@ -83,7 +84,10 @@ class Rehearsal:
         return self._random.permutation(count)[: self._random.integers(most + 1)].tolist()
 
     def _random_caches(self):
-        return [self._random.integers(0, 256, (NUM_PAGES, 64, n), dtype) for n, dtype in ROWS]
+        return [
+            self._random.integers(0, 256, (layers, NUM_PAGES, 64, n), dtype)
+            for layers, n, dtype in STACKS
+        ]
 
     def _change_every_page(self):
         """As a step would, so that a copy made too early or too late shows."""
@@ -91,7 +95,7 @@ class Rehearsal:
             for array in expected:
                 array += 1
             if stage.is_local:
-                stage.caches = _add_one(stage.caches)
+                stage.cache = _add_one(stage.cache)
 
 
 _add_one = jax.jit(lambda caches: [cache + 1 for cache in caches], donate_argnums=0)
@@ -102,10 +106,10 @@ def _stage(devices, caches):
     everywhere = jax.NamedSharding(mesh, jax.P())
     shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=everywhere) for a in caches]
     stage = SimpleNamespace(mesh=mesh, is_local=bool(mesh.local_devices))
-    stage.state_shapes = SimpleNamespace(caches=shapes)
-    stage.sizes = SimpleNamespace(num_pages=len(caches[0]))
+    stage.state_shapes = SimpleNamespace(cache=shapes)
+    stage.sizes = SimpleNamespace(num_pages=NUM_PAGES)
     if stage.is_local:
-        stage.caches = [
+        stage.cache = [
             jax.make_array_from_callback(a.shape, everywhere, lambda _, a=a: a.copy())
             for a in caches
         ]

@@ -1,21 +1,17 @@
 """Runs an engine along a stored sequence, and judges its log-probabilities."""
 
 import contextlib
-from unittest import mock
 
 import numpy as np
 
 from glm_jax import LLM, SamplingParams
-from glm_jax._src.ops.comm import workspace
 
 
 def open_llm(folder, **options):
     """Chunks of 64 tokens are small enough to defer, and one request needs only two programs."""
     sizes = {"max_model_len": 256, "kv_cache_tokens": 512, "max_num_batched_tokens": 64}
     defaults = {**sizes, "max_num_seqs": 1, "dtype": "float32", "num_speculative_tokens": 0}
-    # Programs name their workspace. With one id for all, these engines share the compile cache.
-    with mock.patch.object(workspace, "_next_id", 1_000_000):
-        return LLM(folder, **{**defaults, **options})
+    return LLM(folder, **{**defaults, **options})
 
 
 def generate(llm, prompt, max_tokens, **params):
@@ -68,5 +64,7 @@ def deferred_calls(llm):
     """For each compiled step, how many of its custom calls take an unfinalized MoE output."""
     runner = llm._engine.ranks.runner
     (stage,) = runner.stages
-    steps = [stage.compiled_step(runner.program(stage, bucket)) for bucket in runner.buckets]
+    steps = [
+        stage.compiled_step(runner.program(stage, bucket)).compiled for bucket in runner.buckets
+    ]
     return [step.as_text().count("unfinalized = true") for step in steps]

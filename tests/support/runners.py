@@ -3,13 +3,23 @@
 import contextlib
 import functools
 
+import jax
+
 from glm_jax import LLM
 from glm_jax._src import distributed
 from glm_jax._src.core.engine_config import EngineConfig
 from glm_jax._src.engine.engine import Engine
 from glm_jax._src.runner.runner import Runner
+from glm_jax._src.step.step import sample_and_draft
 
 _SMALL = {"dtype": "float32", "max_num_seqs": 1, "max_num_batched_tokens": 64, "max_model_len": 512}
+
+
+def with_draft_logits(program, model, state, forward):
+    """The whole step, with the logits of its drafts as `extra`."""
+    state, output, drafts = sample_and_draft(program, model, state, forward)
+    logits = jax.lax.map(lambda states: model.head(states, program.execution), drafts.hidden)
+    return state, output._replace(extra=logits)
 
 
 def _start(folder, options):

@@ -40,7 +40,9 @@ def test_both_benchmarks_report_what_they_really_ran(folder, tmp_path):
     report = json.loads(path.read_text())
     (row,) = report["rows"]
     assert (report["device"], report["single_rank"]) == ("cpu", True)
-    assert list(row) == ["requests", "context", "ms", "floor_ms", "distinct_experts"]
+    columns = "requests context ms gpu_ms launch_ms arguments floor_ms distinct_experts"
+    assert list(row) == columns.split()
+    assert row["gpu_ms"] is None and row["launch_ms"] > 0 and 20 < row["arguments"] <= 64
     assert (row["requests"], row["context"]) == (1, 192)
     # Four tokens pick two of eight experts each: 5.5 distinct ones on average.
     assert 4 < row["distinct_experts"] < 7
@@ -54,7 +56,7 @@ def test_every_page_gets_its_own_random_data(folder, monkeypatch):
     monkeypatch.setattr(workload, "_PAGES_PER_FILL", 5)
     with lazy_runner(folder, **OPTIONS) as runner:
         workload.fill_caches(runner)
-        pages = [page for cache in runner.stages[0].caches for page in np.asarray(cache.latents)]
+        pages = [page for layer in np.asarray(runner.stages[0].cache.latents) for page in layer]
     assert len({page.tobytes() for page in pages}) == len(pages) == 88
     assert all(page.any() for page in pages)
 
@@ -63,7 +65,7 @@ def test_a_step_that_gives_nan_is_not_timed(folder):
     with lazy_runner(folder, **OPTIONS) as runner:
         poisoned = workload.Workload(runner, 1, 100)
         (stage,) = runner.stages
-        stage.caches = jax.tree.map(lambda pages: pages * jnp.nan, stage.caches)
+        stage.cache = jax.tree.map(lambda pages: pages * jnp.nan, stage.cache)
         with pytest.raises(EngineError, match="not finite"):
             poisoned.time_forward(1)
 
@@ -111,4 +113,5 @@ def test_a_step_of_four_real_ranks_is_one_cuda_graph(tmp_path):
     subprocess.run(command, check=True, timeout=300)
     (profile,) = json.loads((tmp_path / "out.json").read_text())["profiles"]
     assert (profile["graphs"], profile["iteration"]["graphs"]) == (1, 1)
+    assert (profile["graph_updates"], profile["iteration"]["graph_updates"]) == (0, 0)
     assert "AllGatherKernel" in {row["kernel"] for row in profile["kernels"]}

@@ -1,4 +1,5 @@
 import dataclasses
+import types
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +7,7 @@ import numpy as np
 import pytest
 
 from glm_jax._src.core.engine_config import EngineConfig
-from glm_jax._src.ops import native
+from glm_jax._src.ops import custom_call
 from glm_jax._src.ops.comm import allreduce_norm
 from glm_jax._src.ops.comm.workspace import Workspace, WorkspaceUnavailable
 from glm_jax._src.runner.layout import Layout
@@ -99,15 +100,12 @@ def test_a_model_kernel_passes_until_it_is_made_wrong(config, monkeypatch, check
     finding = examiner._check_kernel(check, run_check)
     assert finding.status is Status.OK, finding
 
-    right = native.cuda_call
+    right = custom_call._call_p.bind
 
-    def a_tenth_too_large(*call, **options):
-        def scale(array):
-            return array * 1.1 if array.dtype == jnp.bfloat16 else array
+    def a_tenth_too_large(*operands, **params):
+        return [x * 1.1 if x.dtype == jnp.bfloat16 else x for x in right(*operands, **params)]
 
-        return lambda *args, **kwargs: jax.tree.map(scale, right(*call, **options)(*args, **kwargs))
-
-    monkeypatch.setattr(native, "cuda_call", a_tenth_too_large)
+    monkeypatch.setattr(custom_call, "_call_p", types.SimpleNamespace(bind=a_tenth_too_large))
     jax.clear_caches()
     assert examiner._check_kernel(check, run_check).status is Status.FAILED
     jax.clear_caches()

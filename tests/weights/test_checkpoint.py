@@ -166,7 +166,7 @@ def test_arrays_land_on_the_default_device(tmp_path):
 def test_abstract_source_gives_the_real_shapes_without_reading(tmp_path, monkeypatch):
     def load(weights):
         experts = weights.experts("down_proj", 3, (192, 256), 1)
-        return experts[1:], weights.matrix("experts.0.up_proj", (256, 192), 0)
+        return experts, weights.matrix("experts.0.up_proj", (256, 192), 0)
 
     tensors = expert_tensors((256, 192), lambda *_: Format.MODELOPT_NVFP4)
     real = load(open_source(tmp_path, tensors, 1, 4))

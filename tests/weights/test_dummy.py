@@ -62,8 +62,8 @@ def test_mtp_layer_has_its_published_format(declared, expected):
 
 @pytest.mark.parametrize("format", ["nvfp4", "fp8", "dense"])
 def test_abstract_source_gives_the_real_shapes(format):
-    real = up_experts(dummy_source(format, 1, 2))[1:]
-    shapes = jax.eval_shape(lambda: up_experts(dummy_source(format, 1, 2, abstract=True))[1:])
+    real = up_experts(dummy_source(format, 1, 2))
+    shapes = jax.eval_shape(lambda: up_experts(dummy_source(format, 1, 2, abstract=True)))
     assert [(a.shape, a.dtype) for a in jax.tree.leaves(shapes)] == [
         (a.shape, a.dtype) for a in jax.tree.leaves(real)
     ]

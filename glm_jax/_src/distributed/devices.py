@@ -16,6 +16,7 @@ import numpy as np
 from glm_jax._src.core.cache_repair import repair_compile_cache
 from glm_jax._src.core.engine_config import EngineConfig
 from glm_jax._src.core.errors import ConfigError
+from glm_jax._src.core.xla_settings import set_xla_flags
 from glm_jax._src.distributed import affinity, nccl
 
 if TYPE_CHECKING:
@@ -28,23 +29,6 @@ JOIN_SECONDS = 600
 
 # Devices cannot be added later, so leave room for a larger engine in the same process.
 _MIN_VIRTUAL_DEVICES = 8
-
-_XLA_FLAGS = {
-    # A step is one CUDA graph, also when it holds XLA's collectives or is being profiled.
-    "xla_gpu_enable_command_buffer": "+COLLECTIVES",
-    "xla_gpu_graph_min_graph_size": "1",
-    "xla_enable_command_buffers_during_profiling": "true",
-    # Ranks repeat some work and must get the same bits, so no timing may pick their algorithms.
-    "xla_gpu_autotune_level": "0",
-    "xla_gpu_enable_triton_gemm": "false",
-    "xla_gpu_shard_autotuning": "false",
-    # On CPU a step is hundreds of small loops. These emitters compile them in half the time.
-    "xla_backend_extra_options": "xla_cpu_disable_new_fusion_emitters=1,"
-    "xla_cpu_disable_loop_unrolling=1,xla_cpu_disable_slp_vectorizer=1",
-    # Virtual devices share a few cores, and one can be minutes late without being stuck.
-    "xla_cpu_collective_call_warn_stuck_timeout_seconds": "300",
-    "xla_cpu_collective_call_terminate_timeout_seconds": "600",
-}
 
 # NCCL refuses two ranks on one GPU, unless it takes them for hosts that are linked by sockets.
 _NCCL_ON_ONE_GPU = {
@@ -116,12 +100,6 @@ def _warn_of_idle_gpus() -> None:
         )
 
 
-def set_xla_flags() -> None:
-    flags = os.environ.get("XLA_FLAGS", "")
-    ours = [f"--{name}={value}" for name, value in _XLA_FLAGS.items() if f"--{name}" not in flags]
-    os.environ["XLA_FLAGS"] = " ".join([*ours, flags]).strip()
-
-
 def prepare_jax(config: EngineConfig) -> None:
     """Sets what jax reads as it starts. Whatever the user has set already stays."""
     _load_kernels_eagerly()
@@ -163,6 +141,7 @@ def local_grid(config: EngineConfig, mesh: jax.sharding.Mesh | None) -> np.ndarr
                 f"the mesh must hold {needed} device(s) of this process, tensor_parallel_size "
                 f"times pipeline_parallel_size; it holds {len(mesh.local_devices)} of {mesh.size}"
             )
+        _use_compile_cache()
         return mesh.devices.reshape(grid_shape(config))
 
     prepare_jax(config)
@@ -246,6 +225,7 @@ def _load_kernels_eagerly() -> None:
 
 def _use_compile_cache() -> None:
     import jax
+    from jax.experimental.compilation_cache import compilation_cache
 
     if chosen := jax.config.values["jax_compilation_cache_dir"]:
         repair_compile_cache(Path(chosen))
@@ -259,3 +239,5 @@ def _use_compile_cache() -> None:
     repair_compile_cache(folder)
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    # A program that has compiled anything has already looked for a cache, and found none.
+    compilation_cache.reset_cache()

@@ -1,7 +1,7 @@
 """One rank's share of one pipeline stage: a range of layers, and what stands at its ends."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -13,8 +13,9 @@ from glm_jax._src.model.execution import Execution
 from glm_jax._src.model.layer import DecoderLayer, Stream
 from glm_jax._src.model.mtp import MtpLayer
 from glm_jax._src.model.vocabulary import Embedding, Head
-from glm_jax._src.ops.attention.cache import LayerCache, TokenBatch
-from glm_jax._src.weights.source import WeightSource
+from glm_jax._src.ops.attention.cache import KVCache, LayerCache, TokenBatch
+from glm_jax._src.weights.description import Group, embedding_group, head_groups, layer_groups
+from glm_jax._src.weights.store import ModuleWeights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,47 +35,47 @@ class Span:
         return self.layers.stop == self.config.num_hidden_layers
 
     @property
+    def has_embedding(self) -> bool:
+        return self.is_first or self.has_mtp
+
+    @property
     def cache_has_indexer(self) -> list[bool]:
-        """One entry for each cache that the stage holds. The MTP layer's comes last."""
+        """One entry for each layer of the stage's cache. The MTP layer's comes last."""
         return [self.config.layer_has_indexer[i] for i in self.layers] + [True] * self.has_mtp
+
+    def layer_cache(self, cache: KVCache, number: int) -> LayerCache:
+        """The part of `cache` that layer `number` of the whole model uses."""
+        at, has_indexer = number - self.layers.start, self.cache_has_indexer
+        return cache.layer(at, sum(has_indexer[:at]) if has_indexer[at] else None)
+
+    def weight_groups(self) -> list[Group]:
+        groups = [embedding_group(self.config)] if self.has_embedding else []
+        for number in range(self.layers.start, self.layers.stop + self.has_mtp):
+            groups += layer_groups(self.config, number)
+        return groups + (head_groups(self.config) if self.is_last else [])
 
 
 class Decoded(NamedTuple):
     stream: Stream
-    caches: list[LayerCache]
+    cache: KVCache
     # By layer number. What the caller leaves unused, XLA never stores.
     entering_states: dict[int, jax.Array]
     mlp_inputs: dict[int, jax.Array]
 
 
 class Decoder(nnx.Module):
-    def __init__(
-        self,
-        span: Span,
-        source: WeightSource,
-        on_layer: Callable[[nnx.Module], None] = lambda layer: None,
-    ) -> None:
-        """`on_layer` sees each layer once it is built, the MTP layer included."""
+    def __init__(self, span: Span, weights: Mapping[str, ModuleWeights]) -> None:
+        """`weights` has the packed arrays of `span.weight_groups()`, by module."""
         config = span.config
         self.span = span
-        self.layers = nnx.List[DecoderLayer]()
-        for i in span.layers:
-            layer = DecoderLayer(
-                config,
-                source.scope(f"model.layers.{i}"),
-                has_indexer=config.layer_has_indexer[i],
-                is_moe=config.layer_is_moe[i],
-            )
-            self.layers.append(layer)
-            on_layer(layer)
-        if span.has_mtp:
-            self.mtp = MtpLayer(config, source.scope(f"model.layers.{config.num_hidden_layers}"))
-            on_layer(self.mtp)
-        if span.is_first or span.has_mtp:
-            self.embedding = Embedding(config, source)
+        if span.has_embedding:
+            self.embedding = Embedding(weights["model.embed_tokens"])
+        self.layers = nnx.List([DecoderLayer(config, weights, number) for number in span.layers])
         if span.is_last:
-            self.final_norm = nnx.Param(source.vector("model.norm.weight", config.hidden_size))
-            self.head = Head(config, source)
+            self.final_norm = nnx.data(weights["model"]["final_norm"])
+            self.head = Head(weights["lm_head"])
+        if span.has_mtp:
+            self.mtp = MtpLayer(config, weights)
 
     def embed(self, token_ids: jax.Array, execution: Execution) -> Stream:
         partial = self.embedding(token_ids, execution)
@@ -83,30 +84,28 @@ class Decoder(nnx.Module):
     def __call__(
         self,
         stream: Stream,
-        caches: Sequence[LayerCache],
+        cache: KVCache,
         tokens: TokenBatch,
         execution: Execution,
         aux_layers: Sequence[int] = (),
     ) -> Decoded:
-        decoded = Decoded(stream, list(caches), {}, {})
-        for at, (number, layer) in enumerate(zip(self.span.layers, self.layers, strict=True)):
-            if layer.attention.has_indexer:
+        span, entering_states, mlp_inputs = self.span, {}, {}
+        for number, layer in zip(span.layers, self.layers, strict=True):
+            if span.config.layer_has_indexer[number]:
                 stream = stream._replace(topk_indices=None)
-            leaves_stage = number == self.span.layers[-1] and not self.span.is_last
+            leaves_stage = number == span.layers[-1] and not span.is_last
             defer = (
                 execution.defers(len(tokens.positions))
                 and not leaves_stage
                 and number + 1 not in aux_layers
             )
-            output = layer(stream, caches[at], tokens, execution=execution, defer=defer)
-            stream, decoded.caches[at] = output.stream, output.cache
-            decoded.entering_states[number] = output.entering_state
-            decoded.mlp_inputs[number] = output.mlp_input
-        return decoded._replace(stream=stream)
+            own_cache = span.layer_cache(cache, number)
+            output = layer(stream, own_cache, tokens, execution=execution, defer=defer)
+            stream, cache = output.stream, cache.updated(output.cache)
+            entering_states[number], mlp_inputs[number] = output.entering_state, output.mlp_input
+        return Decoded(stream, cache, entering_states, mlp_inputs)
 
     def finish(self, stream: Stream, execution: Execution) -> jax.Array:
         """The normed state that the head and the MTP layer read."""
         eps = self.span.config.rms_norm_eps
-        return execution.allreduce_norm(stream.partial, stream.residual, self.final_norm[...], eps)[
-            0
-        ]
+        return execution.allreduce_norm(stream.partial, stream.residual, self.final_norm, eps)[0]

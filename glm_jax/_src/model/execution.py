@@ -5,10 +5,11 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from glm_jax._src.ops.backend import Backend
 from glm_jax._src.ops.comm.all_gather import all_gather
 from glm_jax._src.ops.comm.allreduce_norm import fused_allreduce_rms_norm, max_deferred_tokens
 from glm_jax._src.ops.comm.workspace import Workspace
+from glm_jax._src.ops.kernels import Kernels
+from glm_jax._src.ops.layer_slice import Operand
 from glm_jax._src.ops.moe.output import Partial
 
 
@@ -16,9 +17,16 @@ from glm_jax._src.ops.moe.output import Partial
 class Execution:
     axis_name: str
     ranks: int
-    backend: Backend
-    workspace: Workspace | None
+    kernels: Kernels
+    # Compared by what a trace sees of it, so that a later engine reuses this one's traces.
+    workspace: Workspace | None = dataclasses.field(compare=False)
     fuse_finalize: bool
+    _workspace_key: tuple[int, bool, str] | None = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        workspace = self.workspace
+        key = workspace and (workspace.id, workspace.is_loopback, workspace.platform)
+        object.__setattr__(self, "_workspace_key", key)
 
     def defers(self, tokens: int) -> bool:
         """Whether a MoE layer may leave its top-k sum to the next norm's custom call."""
@@ -28,13 +36,12 @@ class Execution:
     def rank(self) -> jax.Array:
         return jax.lax.axis_index(self.axis_name)
 
-    @property
-    def is_looped_back(self) -> bool:
-        """Whether one device stands in for all ranks, as under `--single-rank`."""
-        return jax.lax.axis_size(self.axis_name) < self.ranks
+    def plays(self, rank: jax.Array) -> jax.Array:
+        """Whether this device does the work of `rank`. A lone one stands in for them all."""
+        return rank >= 0 if jax.lax.axis_size(self.axis_name) < self.ranks else rank == self.rank
 
     def allreduce_norm(
-        self, partial: Partial, residual: jax.Array, weight: jax.Array, eps: float
+        self, partial: Partial, residual: jax.Array, weight: Operand, eps: float
     ) -> tuple[jax.Array, jax.Array]:
         with jax.named_scope("allreduce_norm"):
             return fused_allreduce_rms_norm(

@@ -1,6 +1,7 @@
 """One decoder layer. It starts by closing the sum that the layer before it left open."""
 
 import functools
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -11,8 +12,10 @@ from glm_jax._src.model.attention import Attention
 from glm_jax._src.model.execution import Execution
 from glm_jax._src.model.mlp import DenseMLP, MoE
 from glm_jax._src.ops.attention.cache import LayerCache, TokenBatch
+from glm_jax._src.ops.custom_call import INLINE
 from glm_jax._src.ops.moe.output import Partial
-from glm_jax._src.weights.source import WeightSource
+from glm_jax._src.weights.description import layer_name
+from glm_jax._src.weights.store import ModuleWeights
 
 
 class Stream(NamedTuple):
@@ -33,17 +36,19 @@ class LayerOutput(NamedTuple):
 
 class DecoderLayer(nnx.Module):
     def __init__(
-        self, config: ModelConfig, source: WeightSource, *, has_indexer: bool, is_moe: bool
+        self, config: ModelConfig, weights: Mapping[str, ModuleWeights], number: int
     ) -> None:
-        hidden = config.hidden_size
+        name = layer_name(number)
+        is_moe = number == config.num_hidden_layers or config.layer_is_moe[number]
         self.eps = config.rms_norm_eps
-        self.attention_norm = nnx.Param(source.vector("input_layernorm.weight", hidden))
-        self.attention = Attention(config, source.scope("self_attn"), has_indexer)
-        self.mlp_norm = nnx.Param(source.vector("post_attention_layernorm.weight", hidden))
-        self.mlp = (MoE if is_moe else DenseMLP)(config, source.scope("mlp"))
+        self.attention_norm = nnx.data(weights[name]["attention_norm"])
+        self.attention = Attention(config, weights[f"{name}.self_attn"])
+        self.mlp_norm = nnx.data(weights[name]["mlp_norm"])
+        self.mlp = (MoE if is_moe else DenseMLP)(config, weights[f"{name}.mlp"])
 
-    # Under its own `jit`, each kind of layer is traced once rather than once a layer.
-    @functools.partial(jax.jit, static_argnames=("execution", "defer"))
+    # Under its own `jit`, each kind of layer is traced once rather than once a layer. Inlined, its
+    # custom calls see the layer's place in each stack as a constant.
+    @functools.partial(jax.jit, static_argnames=("execution", "defer"), inline=INLINE)
     def __call__(
         self,
         stream: Stream,
@@ -53,20 +58,20 @@ class DecoderLayer(nnx.Module):
         execution: Execution,
         defer: bool,
     ) -> LayerOutput:
-        backend = execution.backend
+        kernels = execution.kernels
         x, entering = execution.allreduce_norm(
-            stream.partial, stream.residual, self.attention_norm[...], self.eps
+            stream.partial, stream.residual, self.attention_norm, self.eps
         )
         with jax.named_scope("attention"):
             attended, cache, topk_indices = self.attention(
-                x, cache, tokens, stream.topk_indices, backend=backend
+                x, cache, tokens, stream.topk_indices, kernels=kernels
             )
-        x, residual = execution.allreduce_norm(attended, entering, self.mlp_norm[...], self.eps)
+        x, residual = execution.allreduce_norm(attended, entering, self.mlp_norm, self.eps)
         partial: Partial
         if isinstance(self.mlp, MoE):
             with jax.named_scope("moe"):
-                partial = self.mlp(x, tokens.positions >= 0, defer=defer, backend=backend)
+                partial = self.mlp(x, tokens.positions >= 0, defer=defer, kernels=kernels)
         else:
             with jax.named_scope("dense_mlp"):
-                partial = self.mlp(x, backend=backend)
+                partial = self.mlp(x, kernels=kernels)
         return LayerOutput(Stream(partial, residual, topk_indices), cache, entering, x)

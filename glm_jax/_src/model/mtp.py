@@ -1,5 +1,7 @@
 """The multi-token prediction layer, which drafts the token after next."""
 
+from collections.abc import Mapping
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -9,19 +11,19 @@ from glm_jax._src.model.execution import Execution
 from glm_jax._src.model.layer import DecoderLayer, Stream
 from glm_jax._src.ops.attention.cache import LayerCache, TokenBatch
 from glm_jax._src.ops.comm.allreduce_norm import rms_norm
-from glm_jax._src.ops.linear import linear
-from glm_jax._src.weights.source import WeightSource
+from glm_jax._src.weights.description import layer_name
+from glm_jax._src.weights.store import ModuleWeights
 
 
 class MtpLayer(nnx.Module):
-    def __init__(self, config: ModelConfig, source: WeightSource) -> None:
-        hidden = config.hidden_size
+    def __init__(self, config: ModelConfig, weights: Mapping[str, ModuleWeights]) -> None:
+        own = weights[layer_name(config.num_hidden_layers)]
         self.eps = config.rms_norm_eps
-        self.embedding_norm = nnx.Param(source.vector("enorm.weight", hidden))
-        self.hidden_norm = nnx.Param(source.vector("hnorm.weight", hidden))
-        self.projection = nnx.Param(source.matrix("eh_proj", (hidden, 2 * hidden), split=0))
-        self.layer = DecoderLayer(config, source, has_indexer=True, is_moe=True)
-        self.final_norm = nnx.Param(source.vector("shared_head.norm.weight", hidden))
+        self.embedding_norm = nnx.data(own["enorm"])
+        self.hidden_norm = nnx.data(own["hnorm"])
+        self.projection = nnx.data(own["eh_proj"])
+        self.layer = DecoderLayer(config, weights, config.num_hidden_layers)
+        self.final_norm = nnx.data(own["shared_head_norm"])
 
     @jax.named_scope("mtp")
     def __call__(
@@ -40,10 +42,10 @@ class MtpLayer(nnx.Module):
         """
         zeros = jnp.zeros_like(hidden)
         embedded = jnp.where(tokens.positions[:, None] == 0, 0, embedded)
-        embedded, _ = execution.allreduce_norm(embedded, zeros, self.embedding_norm[...], self.eps)
-        pair = jnp.concatenate([embedded, rms_norm(hidden, self.hidden_norm[...], self.eps)], 1)
+        embedded, _ = execution.allreduce_norm(embedded, zeros, self.embedding_norm, self.eps)
+        pair = jnp.concatenate([embedded, rms_norm(hidden, self.hidden_norm, self.eps)], 1)
         # Each rank projects onto its own columns, and the layer's first exchange joins them.
-        columns = linear(pair, self.projection[...], backend=execution.backend)
+        columns = execution.kernels.linear(pair, self.projection)
         partial = jax.lax.dynamic_update_slice_in_dim(
             zeros, columns, execution.rank * columns.shape[1], 1
         )
@@ -55,6 +57,6 @@ class MtpLayer(nnx.Module):
             defer=execution.defers(len(hidden)),
         )
         normed, _ = execution.allreduce_norm(
-            stream.partial, stream.residual, self.final_norm[...], self.eps
+            stream.partial, stream.residual, self.final_norm, self.eps
         )
         return normed, cache, stream.topk_indices

@@ -4,30 +4,25 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from glm_jax._src.core.model_config import ModelConfig
 from glm_jax._src.model.execution import Execution
-from glm_jax._src.ops.linear import linear
-from glm_jax._src.weights.source import WeightSource
+from glm_jax._src.ops.layer_slice import gather
+from glm_jax._src.weights.store import ModuleWeights
 
 
 class Embedding(nnx.Module):
-    def __init__(self, config: ModelConfig, source: WeightSource) -> None:
-        shape = (config.vocab_size, config.hidden_size)
-        self.table = nnx.Param(source.matrix("model.embed_tokens", shape, split=0))
+    def __init__(self, weights: ModuleWeights) -> None:
+        self.table = nnx.data(weights["embedding"])
 
     @jax.named_scope("embedding")
     def __call__(self, token_ids: jax.Array, execution: Execution) -> jax.Array:
         """This rank's partial: zeros for the tokens of other ranks, and for -1."""
-        table = self.table[...]
-        owner, row = jnp.divmod(token_ids, len(table))
-        mine = owner >= 0 if execution.is_looped_back else owner == execution.rank
-        return jnp.where(mine[:, None], table[row], 0)
+        owner, row = jnp.divmod(token_ids, self.table.shape[0])
+        return jnp.where(execution.plays(owner)[:, None], gather(self.table, row), 0)
 
 
 class Head(nnx.Module):
-    def __init__(self, config: ModelConfig, source: WeightSource) -> None:
-        shape = (config.vocab_size, config.hidden_size)
-        self.weight = nnx.Param(source.matrix("lm_head", shape, split=0))
+    def __init__(self, weights: ModuleWeights) -> None:
+        self.weight = nnx.data(weights["head"])
 
     @jax.named_scope("head")
     def __call__(self, hidden: jax.Array, execution: Execution) -> jax.Array:
@@ -47,4 +42,4 @@ class Head(nnx.Module):
         return winners[jnp.arange(len(hidden)), best_rank, 1].astype(jnp.int32)
 
     def _own_logits(self, hidden: jax.Array, execution: Execution) -> jax.Array:
-        return linear(hidden, self.weight[...], backend=execution.backend, out_dtype=jnp.float32)
+        return execution.kernels.linear(hidden, self.weight, jnp.float32)

@@ -2,9 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 import jax
 
@@ -41,9 +39,3 @@ def require_cuda(what: str) -> None:
             f"{what} needs the CUDA kernels, and this glm-jax was built for CPU only; "
             'install it again with: GLM_JAX_CUDA=ON pip install --no-cache-dir ".[cuda13]"'
         )
-
-
-def cuda_call(name: str, results: Any, **options: Any) -> Callable[..., Any]:
-    """`jax.ffi.ffi_call` for one of our CUDA handlers."""
-    require_cuda(name)
-    return jax.ffi.ffi_call(name, results, **options)

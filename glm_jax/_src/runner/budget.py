@@ -65,7 +65,7 @@ def plan_budget(config: EngineConfig, layout: Layout, available: int | None) -> 
             f"{model.max_position_embeddings}"
         )
 
-    weights = {span: nbytes(layout.abstract_models[span]) for span in layout.spans}
+    weights = {span: nbytes(layout.stores[span].shapes) for span in layout.spans}
     page = {span: nbytes(layout.cache_shapes(span, 1)) for span in layout.spans}
     work = _work_bytes(config, layout, slots, batched, on_gpu)
 
@@ -136,6 +136,11 @@ def _work_bytes(
     rows_per_token = model.num_experts_per_tok + 8 + 2 * len(config.aux_hidden_state_layers)
     token = (rows_per_token * model.hidden_size + 2 * head_values) * layout.dtype.itemsize
     token += 2 * 4 * model.index_topk
+    # Each bucket stores what enters and leaves its step. Together they come to twice the largest.
+    stored = len(config.aux_hidden_state_layers) * model.hidden_size * layout.dtype.itemsize
+    if len(layout.spans) > 1:
+        stored = 2 * (stored + 2 * model.hidden_size * layout.dtype.itemsize + 4 * model.index_topk)
+    token += 2 * stored
     # Float32 rows over the vocabulary: the sampler's stages, and each slot's two tables.
     vocabulary_rows = 6 * max(slots * (1 + layout.drafts), ROWS_PER_CALL) + 4 * slots
     total = batched * token + vocabulary_rows * 4 * model.vocab_size

@@ -5,20 +5,20 @@ import functools
 import itertools
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from glm_jax._src.core.engine_config import EngineConfig
 from glm_jax._src.core.errors import ConfigError
 from glm_jax._src.core.model_config import ModelConfig
-from glm_jax._src.model.decoder import Decoder, Span
-from glm_jax._src.ops.attention.cache import LayerCache, layer_cache_shapes
+from glm_jax._src.model.decoder import Span
+from glm_jax._src.ops.attention.cache import KVCache, kv_cache_shapes
 from glm_jax._src.weights.checkpoint import CheckpointSource
 from glm_jax._src.weights.dummy import DummySource
 from glm_jax._src.weights.resolve import resolve_model
 from glm_jax._src.weights.shards import Checkpoint
 from glm_jax._src.weights.source import WeightSource
+from glm_jax._src.weights.store import WeightStore
 
 DEFAULT_DRAFTS = 3
 
@@ -66,18 +66,13 @@ class Layout:
         return CheckpointSource(self.checkpoint, rank, self.ranks, self.dtype, abstract)
 
     @functools.cached_property
-    def abstract_models(self) -> dict[Span, Decoder]:
-        """One rank's modules with shapes for parameters. Building them checks every tensor."""
+    def stores(self) -> dict[Span, WeightStore]:
+        """Where one rank of each stage keeps its weights. Making them checks every tensor."""
         source = self.source(0, abstract=True)
-        return {
-            span: jax.eval_shape(functools.partial(Decoder, span, source)) for span in self.spans
-        }
+        return {span: WeightStore(self.model, span.weight_groups(), source) for span in self.spans}
 
-    def cache_shapes(self, span: Span, num_pages: int) -> list[LayerCache]:
-        return [
-            layer_cache_shapes(self.model, num_pages, self.kv_dtype, has_indexer)
-            for has_indexer in span.cache_has_indexer
-        ]
+    def cache_shapes(self, span: Span, num_pages: int) -> KVCache:
+        return kv_cache_shapes(self.model, num_pages, self.kv_dtype, span.cache_has_indexer)
 
 
 def _count_drafts(config: EngineConfig, model: ModelConfig, checkpoint: Checkpoint | None) -> int:

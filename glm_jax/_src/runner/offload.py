@@ -31,8 +31,10 @@ from glm_jax._src.core.engine_config import GIB, EngineConfig
 from glm_jax._src.core.errors import ConfigError, EngineError
 from glm_jax._src.core.model_config import PAGE_SIZE
 from glm_jax._src.core.page_moves import PageMoves
+from glm_jax._src.core.xla_settings import compiler_options
+from glm_jax._src.ops.attention.cache import KVCache
 from glm_jax._src.runner.host_memory import Copy, HostMemory, copy_stream
-from glm_jax._src.runner.placement import REPLICATED
+from glm_jax._src.weights.placement import REPLICATED
 
 if TYPE_CHECKING:
     from glm_jax._src.runner.stage import Stage
@@ -160,7 +162,7 @@ class _StageMover:
         if inbox.filled is not None:
             inbox.filled.result()
         stage = self._stage
-        stage.caches, inbox.emptied = self._scatter(stage.caches, self._padded(pages), inbox.arrays)
+        stage.cache, inbox.emptied = self._scatter(stage.cache, self._padded(pages), inbox.arrays)
 
     def close(self) -> None:
         self._stopped = EngineError("the engine is closed")
@@ -177,7 +179,7 @@ class _StageMover:
         return [{device: copy_stream(device) for device in devices} for _ in self._threads]
 
     def _gather_pages(self, pages: Sequence[int]) -> list[jax.Array]:
-        return self._gather(self._stage.caches, self._padded(pages))
+        return self._gather(self._stage.cache, self._padded(pages))
 
     def _padded(self, pages: Sequence[int]) -> np.ndarray:
         """Padding is distinct pages past the end, which a gather clips and a scatter drops."""
@@ -236,46 +238,41 @@ class _StageMover:
         return copies
 
 
-def _groups(leaves: Sequence[Any]) -> list[list[int]]:
-    """Cache arrays of one shape travel together, so a page takes two copies and not a hundred."""
-    groups = collections.defaultdict(list)
-    for index, leaf in enumerate(leaves):
-        groups[leaf.shape, leaf.dtype].append(index)
-    return list(groups.values())
-
-
 def _group_bytes(stage: Stage) -> list[int]:
-    leaves = jax.tree.leaves(stage.state_shapes.caches)
-    page_bytes = [leaf.size // leaf.shape[0] * leaf.dtype.itemsize for leaf in leaves]
-    return [sum(page_bytes[index] for index in group) for group in _groups(leaves)]
+    """A page's bytes in each stack of the cache. Each travels as one copy, with all its layers."""
+    stacks = jax.tree.leaves(stage.state_shapes.cache)
+    return [stack.size // stack.shape[1] * stack.dtype.itemsize for stack in stacks]
 
 
-def _gather(caches: Any, pages: jax.Array) -> list[jax.Array]:
-    leaves = jax.tree.leaves(caches)
-    return [
-        jnp.stack([leaves[index].at[pages].get(mode="clip") for index in group], axis=1)
-        for group in _groups(leaves)
+def _page_indices(stack: jax.Array, pages: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """[pages, layers]. Indexing the leading axes keeps XLA from transposing the whole stack."""
+    return jnp.arange(len(stack))[None], pages[:, None]
+
+
+def _gather(cache: KVCache, pages: jax.Array) -> list[jax.Array]:
+    stacks = jax.tree.leaves(cache)
+    return [stack.at[_page_indices(stack, pages)].get(mode="clip") for stack in stacks]
+
+
+def _scatter(cache: KVCache, pages: jax.Array, staged: list[jax.Array]) -> tuple[Any, jax.Array]:
+    stacks, tree = jax.tree.flatten(cache)
+    stacks = [
+        stack.at[_page_indices(stack, pages)].set(array, mode="drop", unique_indices=True)
+        for stack, array in zip(stacks, staged, strict=True)
     ]
-
-
-def _scatter(caches: Any, pages: jax.Array, staged: list[jax.Array]) -> tuple[Any, jax.Array]:
-    leaves, tree = jax.tree.flatten(caches)
-    for group, array in zip(_groups(leaves), staged):
-        for column, index in enumerate(group):
-            target = leaves[index].at[pages]
-            leaves[index] = target.set(array[:, column], mode="drop", unique_indices=True)
-    # The next step takes the caches, so a thread needs something else to wait on.
-    return jax.tree.unflatten(tree, leaves), pages[0]
+    # The next step takes the cache, so a thread needs something else to wait on.
+    return jax.tree.unflatten(tree, stacks), pages[0]
 
 
 def _compile(stage: Stage, batch_pages: int) -> tuple[jax.stages.Compiled, jax.stages.Compiled]:
     everywhere = NamedSharding(stage.mesh, REPLICATED)
     shardings: dict[str, Any] = {"in_shardings": everywhere, "out_shardings": everywhere}
-    caches, pages = stage.state_shapes.caches, jax.ShapeDtypeStruct((batch_pages,), np.int32)
-    staged = jax.eval_shape(_gather, caches, pages)
-    gather = jax.jit(_gather, **shardings).lower(caches, pages)
-    scatter = jax.jit(_scatter, donate_argnums=0, **shardings).lower(caches, pages, staged)
-    return gather.compile(), scatter.compile()
+    cache, pages = stage.state_shapes.cache, jax.ShapeDtypeStruct((batch_pages,), np.int32)
+    staged = jax.eval_shape(_gather, cache, pages)
+    gather = jax.jit(_gather, **shardings).lower(cache, pages)
+    scatter = jax.jit(_scatter, donate_argnums=0, **shardings).lower(cache, pages, staged)
+    options = compiler_options(stage.mesh.devices.flat[0].platform, "none")
+    return gather.compile(options), scatter.compile(options)
 
 
 def _host_of(device: jax.Device, num_hosts: int) -> int:

@@ -8,9 +8,9 @@ import numpy as np
 
 from glm_jax._src.core.errors import RankError
 from glm_jax._src.core.plan import Sampled, Scores, StepPlan, StepResult
-from glm_jax._src.runner.placement import own_copy
 from glm_jax._src.step.batch import RowRange
 from glm_jax._src.step.step import Output
+from glm_jax._src.weights.placement import own_copy
 
 
 @dataclasses.dataclass

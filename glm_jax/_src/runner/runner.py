@@ -7,32 +7,36 @@ import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
-from tqdm import tqdm
 
+from glm_jax._src.core import progress
 from glm_jax._src.core.engine_config import GIB, EngineConfig
 from glm_jax._src.core.page_moves import PageMoves
 from glm_jax._src.core.plan import Admission, StepPlan
 from glm_jax._src.core.sampling_params import SamplingParams
+from glm_jax._src.core.xla_settings import Graphs
 from glm_jax._src.model.execution import Execution
 from glm_jax._src.ops.comm.workspace import Workspace
-from glm_jax._src.runner import kernel_choice as choices
+from glm_jax._src.ops.kernels import choose_kernels
+from glm_jax._src.runner import exchange
 from glm_jax._src.runner.buckets import make_buckets, pick_bucket
 from glm_jax._src.runner.budget import available_bytes, plan_budget
 from glm_jax._src.runner.layout import Layout
 from glm_jax._src.runner.offload import HostOffload, open_offload
 from glm_jax._src.runner.pending import PendingStep
-from glm_jax._src.runner.placement import AXIS, relay
+from glm_jax._src.runner.relay import relay
 from glm_jax._src.runner.stage import Stage
 from glm_jax._src.step.batch import Bucket, RowRange, lay_out, pack
 from glm_jax._src.step.scoring import ROWS_PER_CALL
 from glm_jax._src.step.state import settings_row
-from glm_jax._src.step.step import Output, Probe, Program
+from glm_jax._src.step.step import Finish, Output, Program
+from glm_jax._src.weights.placement import AXIS
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +49,7 @@ class Runner:
         self.layout = layout = Layout.settle(config)
         self.model_config = layout.model
         self.platform: str = devices.flat[0].platform
-        self._backend = choices.choose_backend(layout, self.platform)
+        self.kernels = choose_kernels(layout.model, layout.ranks, layout.dtype, self.platform)
         self.budget = plan_budget(config, layout, available_bytes(config, devices))
         self.sizes = self.budget.sizes
         self.buckets = make_buckets(
@@ -60,6 +64,8 @@ class Runner:
         self._workspaces: dict[Stage, Workspace] = {}
         self._scored_slots: set[int] = set()
         self._steps_run = 0
+        # For `profile`, whose baseline deserves one graph too, though it holds XLA's collectives.
+        self.graphs_hold_collectives = False
         self.offload: HostOffload | None = None
         try:
             self.reconfigure()
@@ -79,19 +85,19 @@ class Runner:
         self.config = config = dataclasses.replace(self.config, **changes)
         for stage in self.local_stages:
             workspace = None if config.disable_custom_all_reduce else self._workspaces.get(stage)
-            if workspace := workspace or choices.open_workspace(config, self.layout, stage.mesh):
+            if workspace := workspace or exchange.open_workspace(config, self.layout, stage.mesh):
                 self._workspaces[stage] = workspace
             fuse = config.moe_finalize != "unfused"
-            stage.execution = Execution(AXIS, self.layout.ranks, self._backend, workspace, fuse)
+            stage.execution = Execution(AXIS, self.layout.ranks, self.kernels, workspace, fuse)
         if not changes:
-            logger.info("%s", choices.describe(self.local_stages[0].execution))
+            logger.info("%s", exchange.describe(self.local_stages[0].execution))
 
-    def launch(self, plan: StepPlan, probe: Probe | None = None) -> PendingStep | None:
+    def launch(self, plan: StepPlan, finish: Finish | None = None) -> PendingStep | None:
         """Enqueues a step and returns at once. None in processes outside the last stage."""
         self.prepare(plan)
         runs = lay_out(plan, 1 + self.sizes.num_speculative_tokens)
         bucket = pick_bucket(self.buckets, plan, sum(run.rows for run in runs))
-        output = self.run(bucket, pack(plan, runs, bucket), probe)
+        output = self.run(bucket, pack(plan, runs, bucket), finish)
         if output is None:
             return None
         rows = self._rows_to_score(plan, runs)
@@ -120,7 +126,9 @@ class Runner:
             for stage in self.local_stages:
                 stage.write_pages(entries)
 
-    def run(self, bucket: Bucket, packed: np.ndarray, probe: Probe | None = None) -> Output | None:
+    def run(
+        self, bucket: Bucket, packed: np.ndarray, finish: Finish | None = None
+    ) -> Output | None:
         """Takes a packed batch through the stages."""
         self._steps_run += 1
         packed = np.append(packed, np.int32(self._steps_run % 2**31))
@@ -131,24 +139,31 @@ class Runner:
                 like = stage.incoming_shapes(bucket, self.config.aux_hidden_state_layers)
                 result = relay(result, like, before.mesh, stage.mesh)
             if stage.is_local:
-                result = stage.step(self.program(stage, bucket, probe), packed, result)
+                result = stage.step(self.program(stage, bucket, finish), packed, result)
         if first is not last:
             cursor = last.cursor if last.is_local else None
-            first.cursor = relay(cursor, first.state_shapes.cursor, last.mesh, first.mesh)
+            cursor = relay(cursor, first.state_shapes.cursor, last.mesh, first.mesh)
+            if first.is_local:
+                first.set_cursor(cursor)
         return result
 
-    def program(self, stage: Stage, bucket: Bucket, probe: Probe | None = None) -> Program:
+    def program(self, stage: Stage, bucket: Bucket, finish: Finish | None = None) -> Program:
         aux_layers = self.config.aux_hidden_state_layers
         synthetic = self.config.synthetic_acceptance_length
-        return Program(bucket, self.sizes, stage.execution, aux_layers, synthetic, probe)
+        widen = self.graphs_hold_collectives and stage.execution.workspace is None
+        graphs: Graphs = "with collectives" if widen else "default"
+        return Program(bucket, self.sizes, stage.execution, aux_layers, synthetic, finish, graphs)
 
-    def compile(self, steps: Iterable[tuple[Bucket, Probe | None]]) -> None:
+    def compile(self, steps: Iterable[tuple[Bucket, Finish | None]]) -> None:
         """Compiles these steps side by side, ahead of their first use."""
         self._in_parallel(self._step_compilations(steps))
         self._barrier()
 
     def warm_up(self) -> None:
-        """Runs each program once on nothing, so that no request meets a first run."""
+        """Runs each program on nothing, so that no request pays for setting one up.
+
+        Call it after the last one is loaded: loading a program throws all CUDA graphs away.
+        """
         neutral = SamplingParams(temperature=0, top_p=1, min_p=0, repetition_penalty=1)
         self.prepare(StepPlan([Admission(0, neutral, np.zeros(0, np.int32), 0, (), 1)]))
         for stage in self.local_stages:
@@ -157,7 +172,8 @@ class Runner:
         if self.platform == "cpu" and len(self.stages) == 1:
             return
         self._barrier()
-        for bucket in self.buckets:
+        # The first round also loads the links between stages. XLA builds a graph on a second run.
+        for bucket in self.buckets * (2 if self.platform == "gpu" else 1):
             jax.block_until_ready(self.run(bucket, pack(StepPlan(), [], bucket)))
         if self.stages[-1].is_local:
             jax.block_until_ready(self.stages[-1].score(np.zeros(ROWS_PER_CALL, np.int32)))
@@ -197,20 +213,17 @@ class Runner:
         self._in_parallel(compilations, meanwhile=self._load)
 
     def _load(self) -> None:
-        layers = sum(
-            len(stage.span.cache_has_indexer) * len(stage.mesh.local_devices)
-            for stage in self.local_stages
-        )
-        with _progress("loading", layers, "layer") as bar:
+        groups = sum(len(stage.store.groups) for stage in self.local_stages)
+        with _progress("Loading weights", groups, "part") as bar:
             for stage in self.local_stages:
                 stage.load(bar.update)
 
     def _step_compilations(
-        self, steps: Iterable[tuple[Bucket, Probe | None]]
+        self, steps: Iterable[tuple[Bucket, Finish | None]]
     ) -> list[Callable[[], jax.stages.Compiled]]:
         return [
-            functools.partial(stage.compiled_step, self.program(stage, bucket, probe))
-            for bucket, probe in steps
+            functools.partial(_compile_step, stage, self.program(stage, bucket, finish))
+            for bucket, finish in steps
             for stage in self.local_stages
         ]
 
@@ -223,7 +236,7 @@ class Runner:
         try:
             futures = [pool.submit(compilation) for compilation in compilations]
             meanwhile()
-            with _progress("compiling", len(futures), "program") as bar:
+            with _progress("Compiling", len(futures), "program") as bar:
                 for future in as_completed(futures):
                     self._check_temporaries(future.result())
                     bar.update()
@@ -249,6 +262,9 @@ class Runner:
             multihost_utils.sync_global_devices("glm-jax")
 
 
-def _progress(what: str, total: int, unit: str) -> tqdm:
-    quiet = not total or jax.process_index() != 0 or not logger.isEnabledFor(logging.INFO)
-    return tqdm(desc=what, total=total, unit=unit, disable=quiet, mininterval=1)
+def _compile_step(stage: Stage, program: Program) -> jax.stages.Compiled:
+    return stage.compiled_step(program).compiled
+
+
+def _progress(what: str, total: int, unit: str) -> AbstractContextManager[progress.Phase]:
+    return progress.phase(what, total, unit, quiet=not total or jax.process_index() != 0)

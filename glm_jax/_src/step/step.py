@@ -1,33 +1,22 @@
 """The step: prefill chunks, decoding and draft verification are all this one function."""
 
 import dataclasses
-import enum
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from glm_jax._src.core.plan import Sizes
+from glm_jax._src.core.xla_settings import Graphs
 from glm_jax._src.model.decoder import Decoded, Decoder
 from glm_jax._src.model.execution import Execution
 from glm_jax._src.model.layer import Stream
-from glm_jax._src.model.mlp import MoE
-from glm_jax._src.ops.attention.cache import LayerCache
+from glm_jax._src.ops.attention.cache import KVCache
 from glm_jax._src.step.batch import Batch, Bucket, unpack
-from glm_jax._src.step.drafting import draft
+from glm_jax._src.step.drafting import Drafts, draft
 from glm_jax._src.step.state import Cursor, LastStep, SamplerState
 from glm_jax._src.step.verify import following_tokens, last_tokens, sampling_rows, verify
-
-
-class Probe(enum.Enum):
-    """Variants of the step for benchmarks and tests."""
-
-    # Ends at the logits, and reports each row's best token in place of a sample.
-    FORWARD = enum.auto()
-    # As FORWARD, and also returns how many distinct experts each MoE layer picked.
-    EXPERTS = enum.auto()
-    # The whole step, which also returns the logits of its drafts.
-    DRAFT_LOGITS = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,13 +28,15 @@ class Program:
     execution: Execution
     aux_layers: tuple[int, ...] = ()
     synthetic_acceptance_length: float | None = None
-    probe: Probe | None = None
+    # What becomes of the last hidden states, if not `sample_and_draft`.
+    finish: "Finish | None" = None
+    graphs: Graphs = "default"
 
 
 class State(NamedTuple):
     """Donated to each step."""
 
-    caches: list[LayerCache]
+    cache: KVCache
     cursor: Cursor
     sampler: SamplerState | None
 
@@ -64,9 +55,21 @@ class Output(NamedTuple):
     # int32, a row a request: how many tokens it yielded, whether they are sound, then the tokens.
     sampled: jax.Array
     aux_states: jax.Array | None = None  # [T, layers, hidden]
-    probed: jax.Array | None = None
+    # Whatever another `Program.finish` reports.
+    extra: jax.Array | None = None
     # The step that each rank believes it ran.
     step_numbers: jax.Array | None = None
+
+
+class Forward(NamedTuple):
+    """What the layers made of a batch."""
+
+    batch: Batch
+    decoded: Decoded
+    hidden: jax.Array  # [T, hidden]; after the final norm
+
+
+Finish = Callable[[Program, Decoder, State, Forward], tuple[State, Output]]
 
 
 def run_step(
@@ -89,8 +92,8 @@ def run_step(
         stream = Stream(incoming.partial, incoming.residual, incoming.topk_indices)
         aux_states = incoming.aux_states
 
-    decoded = model(stream, state.caches, batch.tokens, execution, program.aux_layers)
-    state = state._replace(caches=decoded.caches, cursor=cursor)
+    decoded = model(stream, state.cache, batch.tokens, execution, program.aux_layers)
+    state = state._replace(cache=decoded.cache, cursor=cursor)
     aux_states += tuple(
         decoded.entering_states[layer] for layer in model.span.layers if layer in program.aux_layers
     )
@@ -99,11 +102,8 @@ def run_step(
         partial = partial if isinstance(partial, jax.Array) else partial.finalize()
         return state, Handoff(partial, residual, topk_indices, aux_states, cursor)
 
-    hidden = model.finish(decoded.stream, execution)
-    if program.probe in (Probe.FORWARD, Probe.EXPERTS):
-        output = _stop_at_logits(model, hidden, batch, decoded, program)
-    else:
-        state, output = _sample_and_draft(model, state, hidden, batch, program)
+    forward = Forward(batch, decoded, model.finish(decoded.stream, execution))
+    state, output = (program.finish or sample_and_draft)(program, model, state, forward)[:2]
     if execution.workspace is not None:
         # Exchanges pair up by order alone. Had a rank skipped one and carried on, they would all
         # have completed on the wrong data, and only this last one would show it.
@@ -114,9 +114,10 @@ def run_step(
     return state, output
 
 
-def _sample_and_draft(
-    model: Decoder, state: State, hidden: jax.Array, batch: Batch, program: Program
-) -> tuple[State, Output]:
+def sample_and_draft(
+    program: Program, model: Decoder, state: State, forward: Forward
+) -> tuple[State, Output, Drafts | None]:
+    batch, _, hidden = forward
     assert state.sampler is not None
     sizes, execution = program.sizes, program.execution
     settings, last_step = state.sampler
@@ -129,15 +130,14 @@ def _sample_and_draft(
     verified = verify(logits, batch, own, program.synthetic_acceptance_length)
     this_step = LastStep(hidden, following_tokens(batch, verified))
 
-    caches, next_tokens, probed = state.caches, last_tokens(verified)[:, None], None
+    cache, next_tokens, drafts = state.cache, last_tokens(verified)[:, None], None
     if sizes.num_speculative_tokens:
+        mtp_cache = model.span.layer_cache(cache, model.span.layers.stop)
         drafts = draft(
-            model, caches[-1], batch, this_step, verified, own.vocab_limit, sizes, execution
+            model, mtp_cache, batch, this_step, verified, own.vocab_limit, sizes, execution
         )
-        caches = [*caches[:-1], drafts.cache]
+        cache = cache.updated(drafts.cache)
         next_tokens = jnp.concatenate([next_tokens, drafts.token_ids], 1)
-        if program.probe is Probe.DRAFT_LOGITS:
-            probed = jax.lax.map(lambda states: model.head(states, execution), drafts.hidden)
 
     lengths = batch.starts + verified.last_rows - batch.first_rows + 1
     cursor = Cursor(
@@ -153,30 +153,9 @@ def _sample_and_draft(
         jax.tree.map(_overwrite_start, last_step, this_step),
     )
     sampled = jnp.column_stack([verified.counts, verified.finite, verified.token_ids])
-    return State(caches, cursor, sampler), Output(sampled, probed=probed)
+    return State(cache, cursor, sampler), Output(sampled), drafts
 
 
 def _overwrite_start(kept: jax.Array, new: jax.Array) -> jax.Array:
     # Not `.at[:n].set`: over the whole array, its empty index crashes XLA's partitioner.
     return jax.lax.dynamic_update_slice_in_dim(kept, new, 0, 0)
-
-
-def _stop_at_logits(
-    model: Decoder, hidden: jax.Array, batch: Batch, decoded: Decoded, program: Program
-) -> Output:
-    logits = model.head(hidden, program.execution)
-    logits = logits.reshape(program.bucket.requests, -1, logits.shape[-1])
-    finite = jnp.isfinite(logits).all((1, 2))
-    sampled = jnp.column_stack([batch.row_counts, finite, logits.argmax(-1)])
-    if program.probe is Probe.FORWARD:
-        return Output(sampled)
-    valid, backend = batch.tokens.positions >= 0, program.execution.backend
-    picks = jnp.stack(
-        [
-            layer.mlp.route(decoded.mlp_inputs[number], valid, backend)[0].ravel()
-            for number, layer in zip(model.span.layers, model.layers, strict=True)
-            if isinstance(layer.mlp, MoE)
-        ]
-    )
-    experts = jnp.arange(model.span.config.n_routed_experts)
-    return Output(sampled, probed=(picks[..., None] == experts).any(1).sum(1))

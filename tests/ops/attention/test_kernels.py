@@ -9,14 +9,17 @@ import numpy as np
 import pytest
 
 from glm_jax._src.core.errors import KernelUnavailableError
-from glm_jax._src.model.attention import Attention
-from glm_jax._src.ops.attention import kernels
+from glm_jax._src.ops import native
+from glm_jax._src.ops.attention import kernels as cuda
+from glm_jax._src.ops.attention.block import IndexQueries
 from glm_jax._src.ops.attention.cache import decode_rows, encode_rows, layer_cache_shapes
-from glm_jax._src.ops.backend import Backend
+from glm_jax._src.ops.kernels import PORTABLE, REFERENCE
+from glm_jax._src.ops.layer_slice import LayerSlice
 from tests.support.attention import (
     REAL_RANK,
     TINY,
     RandomSource,
+    make_attention,
     run_layer,
     shuffled_page_table,
     slot_mapping_of,
@@ -37,7 +40,7 @@ FORMATS = pytest.mark.parametrize("kv_dtype", ["fp8", "bfloat16"])
 
 @functools.cache
 def layer_of(config):
-    return Attention(config, RandomSource(np.dtype(jnp.bfloat16)), has_indexer=True)
+    return make_attention(config, RandomSource(np.dtype(jnp.bfloat16)), has_indexer=True)
 
 
 @functools.cache
@@ -77,10 +80,10 @@ def check(config, runs, kv_dtype, size=None, tokens_per_request=None, table_widt
     x = np.where(real[:, None], x, np.nan).astype(jnp.bfloat16)
     layer, before = layer_of(config), cache_before(config, runs, table, kv_dtype)
 
-    program = jax.make_jaxpr(lambda: layer(x, before, tokens, None, backend=Backend.CUDA))()
+    program = jax.make_jaxpr(lambda: layer(x, before, tokens, None, kernels=PORTABLE))()
     assert "glm_attention" in str(program)
-    out, cache, topk_indices = run_layer(layer, x, before, tokens, None, Backend.CUDA)
-    _, expected_cache, expected = run_layer(layer, x, before, tokens, None, Backend.REFERENCE)
+    out, cache, topk_indices = run_layer(layer, x, before, tokens, None, PORTABLE)
+    _, expected_cache, expected = run_layer(layer, x, before, tokens, None, REFERENCE)
 
     written = np.asarray(tokens.slot_mapping)[real]
     for width, *arrays in zip((512, 128), before, cache, expected_cache, strict=True):
@@ -95,14 +98,14 @@ def check(config, runs, kv_dtype, size=None, tokens_per_request=None, table_widt
         np.testing.assert_array_equal(ours >= 0, theirs >= 0)
         assert len(np.setdiff1d(theirs, ours)) <= 2 + config.index_topk // 50
 
-    attended, _, _ = run_layer(layer, x, before, tokens, topk_indices, Backend.REFERENCE)
+    attended, _, _ = run_layer(layer, x, before, tokens, topk_indices, REFERENCE)
     assert_rows_close(np.asarray(out)[real], np.asarray(attended)[real], 0.03)
 
-    shared, _, _ = run_layer(layer, x, before, tokens, topk_indices, Backend.CUDA)
+    shared, _, _ = run_layer(layer, x, before, tokens, topk_indices, PORTABLE)
     assert_rows_close(np.asarray(shared)[real], np.asarray(attended)[real], 0.03)
 
     x = np.where(real[:, None], x, np.zeros_like(x))
-    with_zero_padding, _, _ = run_layer(layer, x, before, tokens, None, Backend.CUDA)
+    with_zero_padding, _, _ = run_layer(layer, x, before, tokens, None, PORTABLE)
     np.testing.assert_array_equal(np.float32(with_zero_padding)[real], np.float32(out)[real])
 
 
@@ -116,8 +119,36 @@ def test_decode_across_page_edges_and_the_budget():
 @pytest.mark.gpu
 @pytest.mark.emulated
 def test_mixed_runs_with_outside_projections_and_several_score_tiles(monkeypatch):
-    monkeypatch.setattr(kernels, "_SCORED_TOKENS", 16)
+    monkeypatch.setattr(cuda, "_SCORED_TOKENS", 16)
     check(SMALL, [(0, 1100, 1), (1, 90, 2), (2, 45, 31)], "bfloat16", size=36)
+
+
+@pytest.mark.gpu
+@pytest.mark.emulated
+@pytest.mark.parametrize("count", [3, 34])
+def test_stages_on_layers_of_stacks_match_one_chain_on_plain_arrays(count):
+    runs, table = [(0, 90, count)], shuffled_page_table(1, 2)
+    tokens, layer = token_batch(runs, table), layer_of(SMALL)
+    x = np.random.default_rng(1).standard_normal((count, SMALL.hidden_size)).astype(jnp.bfloat16)
+    before = cache_before(SMALL, runs, table, "fp8")
+    out, cache, topk_indices = run_layer(layer, x, before, tokens, None, PORTABLE)
+
+    def in_the_middle(array):
+        return jnp.stack([jnp.ones_like(array), array, jnp.ones_like(array)])
+
+    @jax.jit
+    def in_stages(stacks):
+        own, own_cache = jax.tree.map(lambda stack: LayerSlice(stack, np.int32(1)), stacks)
+        apart = dataclasses.replace(PORTABLE, attention=cuda.STAGES._replace(chain=None))
+        out, written, indices = own(x, own_cache, tokens, None, kernels=apart)
+        return out, [pages.stack for pages in written], indices
+
+    actual = in_stages(jax.tree.map(in_the_middle, (layer, before)))
+    expected = out, [in_the_middle(pages) for pages in cache], topk_indices
+    for ours, theirs in zip(*map(jax.tree.leaves, (actual[1:], expected[1:])), strict=True):
+        assert np.asarray(ours).tobytes() == np.asarray(theirs).tobytes()
+    # Apart, XLA does the output projection of even a few tokens.
+    assert_rows_close(actual[0], out, 0.004)
 
 
 @pytest.mark.gpu
@@ -151,8 +182,13 @@ def test_rotation_and_selection_at_a_million_positions():
 
 def test_sizes_that_the_kernels_lack_are_named():
     with pytest.raises(KernelUnavailableError, match="kv_lora_rank = 512, not 20"):
-        kernels.check_supported(TINY, heads=4)
+        cuda.check_supported(TINY, heads=4)
 
 
+@pytest.mark.skipif(not native.has_cuda(), reason="traces the CUDA kernels")
 def test_scratch_stays_bounded_at_a_million_positions():
-    assert kernels.scratch_bytes(REAL_RANK, 16, tokens=8192, table_pages=1 << 14) < 2 << 30
+    tokens = token_batch([(0, 0, 8192)], shuffled_page_table(1, 128, 1 << 14))
+    queries = IndexQueries(np.zeros((8192, 4096), np.uint16), np.zeros((8192, 32), np.float32))
+    keys = layer_cache_shapes(REAL_RANK, 129, "fp8", True).index_keys
+    (call,) = jax.make_jaxpr(cuda.select, static_argnums=3)(queries, keys, tokens, REAL_RANK).eqns
+    assert sum(v.aval.size * v.aval.dtype.itemsize for v in call.outvars) < 2 << 30

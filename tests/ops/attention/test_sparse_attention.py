@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 from glm_jax._src.ops.attention.cache import encode_rows
-from glm_jax._src.ops.attention.sparse_attention import sparse_attention
-from glm_jax._src.ops.backend import Backend
+from glm_jax._src.ops.attention.sparse_attention import (
+    sparse_attention_cuda,
+    sparse_attention_reference,
+)
 
 pytestmark = pytest.mark.gpu
 FORMATS = pytest.mark.parametrize("stored", [jnp.uint8, jnp.uint16], ids=["fp8", "bfloat16"])
@@ -28,11 +30,11 @@ def check(stored, heads, topk, lengths, magnitude=1.0, sharpness=2.0):
     pages = pages.reshape(-1, 64, pages.shape[-1])
     queries = (sharpness * rng.standard_normal((len(lengths), heads, 576))).astype(jnp.bfloat16)
 
-    attend = functools.partial(sparse_attention, latent_size=512, scale=1 / 16)
-    kernel = jax.jit(functools.partial(attend, backend=Backend.CUDA))
+    sizes = {"latent_size": 512, "scale": 1 / 16}
+    kernel = jax.jit(functools.partial(sparse_attention_cuda, **sizes))
     assert "glm_sparse_attention" in kernel.lower(queries, pages, topk_indices).as_text()
     actual = np.float32(kernel(queries, pages, topk_indices))
-    reference = jax.jit(functools.partial(attend, backend=Backend.REFERENCE))
+    reference = jax.jit(functools.partial(sparse_attention_reference, **sizes))
     expected = np.asarray(reference(np.float32(queries), pages, topk_indices))
     error = np.linalg.norm(actual - expected, axis=-1)
     assert (error <= 0.006 * np.linalg.norm(expected, axis=-1)).all()

@@ -6,12 +6,11 @@ import jax
 import numpy as np
 import pytest
 
-from glm_jax._src.ops.attention.indexer import select_rows, top_k_rows
-from glm_jax._src.ops.backend import Backend
+from glm_jax._src.ops.attention.indexer import select_rows, top_k_cuda, top_k_reference
 from tests.support.attention import shuffled_page_table, slot_mapping_of, token_batch
 
-REFERENCE = pytest.param(Backend.REFERENCE)
-KERNEL = pytest.param(Backend.CUDA, marks=[pytest.mark.gpu, pytest.mark.emulated])
+REFERENCE = pytest.param(top_k_reference)
+KERNEL = pytest.param(top_k_cuda, marks=[pytest.mark.gpu, pytest.mark.emulated])
 
 
 def tokens_for(rows):
@@ -29,14 +28,14 @@ def sorted_best(rows, table, topk):
     return expected
 
 
-def check(rows, backend, topk=2048):
+def check(rows, top_k, topk=2048):
     table, tokens = tokens_for(rows)
     # Whatever lies past a row's length must lose, however large.
     scores = np.full((len(rows), table.shape[1] * 64), np.inf, np.float32)
     for scored, row in zip(scores, rows, strict=True):
         scored[: len(row)] = row
-    select = jax.jit(functools.partial(top_k_rows, topk=topk, backend=backend))
-    assert ("glm_top_k" in select.lower(scores, tokens).as_text()) == (backend is Backend.CUDA)
+    select = jax.jit(functools.partial(top_k, topk=topk))
+    assert ("glm_top_k" in select.lower(scores, tokens).as_text()) == (top_k is top_k_cuda)
     np.testing.assert_array_equal(select(scores, tokens), sorted_best(rows, table, topk))
 
 
@@ -50,9 +49,9 @@ def normal_rows(*lengths):
     return [np.random.default_rng(n).standard_normal(n) for n in lengths]
 
 
-@pytest.mark.parametrize("backend", [REFERENCE, KERNEL])
-def test_ties_and_crowded_bins_lose_no_winner(backend):
-    check(crowded_rows(), backend)
+@pytest.mark.parametrize("top_k", [REFERENCE, KERNEL])
+def test_ties_and_crowded_bins_lose_no_winner(top_k):
+    check(crowded_rows(), top_k)
 
 
 def test_the_tiled_indexer_breaks_ties_across_its_tiles():
@@ -66,23 +65,23 @@ def test_the_tiled_indexer_breaks_ties_across_its_tiles():
     np.testing.assert_array_equal(np.sort(selected), np.sort(sorted_best(rows, table, 2048)))
 
 
-@pytest.mark.parametrize("backend", [REFERENCE, KERNEL])
-def test_lengths_around_the_budget_and_page_edges(backend):
-    check(normal_rows(0, 1, 64, 2047, 2048, 2049, 2112, 2113), backend)
+@pytest.mark.parametrize("top_k", [REFERENCE, KERNEL])
+def test_lengths_around_the_budget_and_page_edges(top_k):
+    check(normal_rows(0, 1, 64, 2047, 2048, 2049, 2112, 2113), top_k)
 
 
-@pytest.mark.parametrize("backend", [REFERENCE, KERNEL])
-def test_nan_ranks_lowest_and_still_gives_distinct_rows(backend):
+@pytest.mark.parametrize("top_k", [REFERENCE, KERNEL])
+def test_nan_ranks_lowest_and_still_gives_distinct_rows(top_k):
     (mixed,) = normal_rows(3000)
     mixed[::2], mixed[1::7], mixed[3::11] = np.nan, np.inf, -np.inf
-    check([np.full(3000, np.nan), mixed], backend)
+    check([np.full(3000, np.nan), mixed], top_k)
 
 
-@pytest.mark.parametrize("backend", [REFERENCE, KERNEL])
-def test_a_small_budget_with_many_tiles_or_winners_far_above_every_sample(backend):
+@pytest.mark.parametrize("top_k", [REFERENCE, KERNEL])
+def test_a_small_budget_with_many_tiles_or_winners_far_above_every_sample(top_k):
     (spiked,) = normal_rows(9000)
     spiked[7::200] = np.geomspace(1e3, 1e30, 45)
-    check([*normal_rows(5, 38, 350_001), spiked], backend, topk=37)
+    check([*normal_rows(5, 38, 350_001), spiked], top_k, topk=37)
 
 
 def skewed_rows():
@@ -91,9 +90,9 @@ def skewed_rows():
     return [rising, -rising, noise + 1000, -np.exp(8 * noise), around_zero, np.round(noise)]
 
 
-@pytest.mark.parametrize("backend", [REFERENCE, KERNEL])
-def test_winners_in_one_block_and_scores_of_any_spread(backend):
-    check(skewed_rows(), backend)
+@pytest.mark.parametrize("top_k", [REFERENCE, KERNEL])
+def test_winners_in_one_block_and_scores_of_any_spread(top_k):
+    check(skewed_rows(), top_k)
 
 
 def row_that_misleads_the_sample():
@@ -104,9 +103,9 @@ def row_that_misleads_the_sample():
     return row
 
 
-@pytest.mark.parametrize("backend", [REFERENCE, KERNEL])
-def test_a_list_that_overflows_loses_no_winner(backend):
-    check([row_that_misleads_the_sample()], backend)
+@pytest.mark.parametrize("top_k", [REFERENCE, KERNEL])
+def test_a_list_that_overflows_loses_no_winner(top_k):
+    check([row_that_misleads_the_sample()], top_k)
 
 
 @pytest.mark.gpu
@@ -115,4 +114,4 @@ def test_long_rows_at_every_cluster_size(count):
     long, middle = normal_rows(1_000_000, 94_000)
     rows = [long, middle, np.round(middle, 1), row_that_misleads_the_sample()]
     rows += crowded_rows() + skewed_rows() + normal_rows(*range(25_000, 25_000 + count))
-    check(rows[:count], Backend.CUDA)
+    check(rows[:count], top_k_cuda)

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from glm_jax._src.core.errors import KernelUnavailableError
-from glm_jax._src.ops.backend import Backend
-from glm_jax._src.ops.moe.experts import routed_experts
+from glm_jax._src.ops.kernels import PORTABLE, REFERENCE
 from glm_jax._src.ops.moe.packing import pack_experts, project
 from glm_jax._src.ops.moe.stored import StoredExperts
 from tests.support.experts import (
@@ -23,17 +22,17 @@ from tests.support.experts import (
 )
 
 emulated = functools.partial(pytest.param, marks=pytest.mark.emulated)
-BOTH_BACKENDS = [
-    Backend.REFERENCE,
-    pytest.param(Backend.CUDA, marks=[pytest.mark.gpu, pytest.mark.emulated]),
+BOTH_KERNELS = [
+    REFERENCE,
+    pytest.param(PORTABLE, marks=[pytest.mark.gpu, pytest.mark.emulated]),
 ]
 # BF16 activations and results are off by 0.2% each; FP8 weights are also rounded to BF16.
 BF16_ERROR = 8e-3
 
 
-def run(backend, x, ids, experts):
-    function = functools.partial(routed_experts, backend=backend)
-    if backend is Backend.CUDA:
+def run(kernels, x, ids, experts):
+    function = kernels.routed_experts
+    if kernels is PORTABLE:
         return rows_by_route(*run_kernel("glm_routed_experts", function, x, ids, experts))
     return rows_by_route(*jax.jit(function)(x, ids, experts))
 
@@ -54,19 +53,19 @@ def tokens_and_routes(tokens, hidden, count, top_k, dtype=jnp.bfloat16):
 def test_reference_is_exact_in_float32(format, tokens, hidden, width):
     stored = random_experts(format, 5, hidden, width, jnp.float32)
     x, ids = tokens_and_routes(tokens, hidden, 5, 4, np.float32)
-    rows = run(Backend.REFERENCE, x, ids, pack_experts(*stored))
+    rows = run(REFERENCE, x, ids, pack_experts(*stored))
     assert worst_row_error(rows, expected_rows(x, ids, stored)) < 3e-6
 
 
-@pytest.mark.parametrize("backend", BOTH_BACKENDS)
-def test_gate_and_up_keep_their_own_global_scales(backend):
+@pytest.mark.parametrize("kernels", BOTH_KERNELS)
+def test_gate_and_up_keep_their_own_global_scales(kernels):
     def ones(scale):
         codes, blocks = np.full((1, 64, 32), 0x22, np.uint8), np.ones((1, 64, 4), jnp.float8_e4m3fn)
         return StoredExperts("nvfp4", codes, blocks, np.float32([scale]))
 
     experts = pack_experts(ones(0.5), ones(2), ones(1))
     x = np.eye(1, 64, dtype=jnp.bfloat16)
-    rows = run(backend, x, np.zeros((1, 1), np.int32), experts)
+    rows = run(kernels, x, np.zeros((1, 1), np.int32), experts)
     np.testing.assert_allclose(rows, 64 * 0.5 / (1 + np.exp(-0.5)) * 2, rtol=BF16_ERROR)
 
 
@@ -95,7 +94,7 @@ def test_packing_changes_no_weight():
 def test_kernels_match_numpy(format, tokens, count, top_k, hidden, width):
     stored = random_experts(format, count, hidden, width)
     x, ids = tokens_and_routes(tokens, hidden, count, top_k)
-    rows = run(Backend.CUDA, x, ids, pack_experts(*stored))
+    rows = run(PORTABLE, x, ids, pack_experts(*stored))
     assert worst_row_error(rows, expected_rows(x, ids, stored)) < BF16_ERROR
 
 
@@ -107,13 +106,12 @@ def test_kernels_match_numpy(format, tokens, count, top_k, hidden, width):
 def test_kernels_match_the_reference_at_real_shapes_and_repeat_their_bits(format, count, batches):
     experts = pack_experts(*random_experts(format, count, 6144, 512))
 
-    def by_route(backend, x, ids, experts):
-        rows, route_map = routed_experts(x, ids, experts, backend=backend)
+    def by_route(kernels, x, ids, experts):
+        rows, route_map = kernels.routed_experts(x, ids, experts)
         return jnp.where(route_map[..., None] < 0, 0, rows[route_map]).astype(jnp.float32)
 
     kernel, reference = (
-        jax.jit(functools.partial(by_route, backend))
-        for backend in (Backend.CUDA, Backend.REFERENCE)
+        jax.jit(functools.partial(by_route, kernels)) for kernels in (PORTABLE, REFERENCE)
     )
     for tokens in batches:
         x, spread = tokens_and_routes(tokens, 6144, count, 8)
@@ -128,4 +126,4 @@ def test_kernel_refuses_float32():
     experts = jax.eval_shape(lambda: pack_experts(*random_experts("nvfp4", 2, 64, 64)))
     x, ids = tokens_and_routes(1, 64, 2, 1, np.float32)
     with pytest.raises(KernelUnavailableError, match="bfloat16, not float32"):
-        routed_experts(x, ids, experts, backend=Backend.CUDA)
+        PORTABLE.routed_experts(x, ids, experts)

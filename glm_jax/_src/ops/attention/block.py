@@ -1,91 +1,73 @@
-"""One rank's attention block: multi-head latent attention over the rows an indexer selects."""
+"""One rank's attention block, as stages between which ranks may exchange.
+
+Whatever passes between two stages has the tokens on its first axis.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
 from glm_jax._src.core.model_config import ModelConfig
-from glm_jax._src.ops.attention import indexer, kernels
-from glm_jax._src.ops.attention.cache import LayerCache, TokenBatch, write_rows
-from glm_jax._src.ops.attention.rope import rope_angles, rotate
-from glm_jax._src.ops.attention.sparse_attention import sparse_attention
-from glm_jax._src.ops.attention.weights import INDEX_KEY_NORM_EPS, AttentionWeights
-from glm_jax._src.ops.backend import Backend
+from glm_jax._src.ops.attention.cache import LayerCache, TokenBatch
+from glm_jax._src.ops.attention.weights import AttentionWeights
+from glm_jax._src.ops.layer_slice import Operand
+
+BlockOutput = tuple[jax.Array, LayerCache, jax.Array]
+
+
+class Queries(NamedTuple):
+    absorbed: jax.Array  # [T, heads, latent + rotary]
+    # [T]: RMSNorm's per-token scale, applied with the softmax scale. None if it is in `absorbed`.
+    scales: jax.Array | None
+
+
+class IndexQueries(NamedTuple):
+    queries: jax.Array
+    head_weights: jax.Array  # [T, index heads]
+
+
+Prepared = tuple[Queries, IndexQueries | None, LayerCache]
+
+
+class AttentionStages(NamedTuple):
+    # Projects the tokens and caches their keys. The flag asks for the indexer's too.
+    prepare: Callable[
+        [jax.Array, AttentionWeights, LayerCache, TokenBatch, bool, ModelConfig], Prepared
+    ]
+    # The cache rows [T, index_topk] of each token's best positions, then -1.
+    select: Callable[[IndexQueries, Operand, TokenBatch, ModelConfig], jax.Array]
+    # Attends to those rows. Only `output` reads the result.
+    attend: Callable[[Queries, Operand, jax.Array, ModelConfig], Any]
+    # Each head's values, through the output projection: this rank's partial.
+    output: Callable[[Any, AttentionWeights, ModelConfig], jax.Array]
+    # All four as one call, whose kernels overlap, for up to `max_chained_tokens`.
+    chain: Callable[..., BlockOutput] | None = None
+    max_chained_tokens: int = 0
 
 
 def attention_block(
+    stages: AttentionStages,
     x: jax.Array,
     weights: AttentionWeights,
     cache: LayerCache,
     tokens: TokenBatch,
     topk_indices: jax.Array | None,
-    *,
     config: ModelConfig,
-    backend: Backend,
-) -> tuple[jax.Array, LayerCache, jax.Array]:
+) -> BlockOutput:
     """Caches the tokens and attends. Returns this rank's partial, the cache and the top-k indices.
 
     Without `topk_indices` the layer's indexer makes them. With them, the indexer does not run.
     """
-    if topk_indices is None and cache.index_keys is None:
+    indexes = topk_indices is None
+    if indexes and cache.index_keys is None:
         raise ValueError("a layer without an indexer needs an earlier layer's top-k indices")
-    run = kernels.attention_block if backend is Backend.CUDA else _reference
-    return run(x, weights, cache, tokens, topk_indices, config)
+    if stages.chain is not None and len(x) <= stages.max_chained_tokens:
+        return stages.chain(x, weights, cache, tokens, topk_indices, config)
 
-
-def _reference(
-    x: jax.Array,
-    weights: AttentionWeights,
-    cache: LayerCache,
-    tokens: TokenBatch,
-    topk_indices: jax.Array | None,
-    config: ModelConfig,
-) -> tuple[jax.Array, LayerCache, jax.Array]:
-    count, heads = len(x), len(weights.kv_up)
-    latent, nope, rope = config.kv_lora_rank, config.qk_nope_head_dim, config.qk_rope_head_dim
-
-    def product(spec: str, left: jax.Array, right: jax.Array) -> jax.Array:
-        return jnp.einsum(spec, left.astype(x.dtype), right, precision=lax.Precision.HIGHEST)
-
-    def inverse_rms(values: jax.Array, eps: float) -> jax.Array:
-        return lax.rsqrt(jnp.square(values).mean(-1, keepdims=True) + eps)
-
-    down = product("tk,nk->tn", x, weights.down).astype(jnp.float32)
-    query_latent, down = jnp.split(down, [config.q_lora_rank], 1)
-    key_latent, rotary_key, index_inputs = jnp.split(down, [latent, latent + rope], 1)
-    queries = product("tk,nk->tn", query_latent, weights.query_up)
-    queries *= inverse_rms(query_latent, config.rms_norm_eps)
-    queries, index_queries = jnp.split(queries, [heads * (nope + rope)], 1)
-    angles = rope_angles(tokens.positions, rope, config.rope_theta)
-
-    key_latent *= inverse_rms(key_latent, config.rms_norm_eps) * weights.norms[:latent]
-    keys = jnp.concatenate([key_latent, rotate(rotary_key, angles)], 1)
-    cache = cache._replace(latents=write_rows(cache.latents, tokens.slot_mapping, keys, latent))
-
+    queries, index_queries, cache = stages.prepare(x, weights, cache, tokens, indexes, config)
     if topk_indices is None:
-        assert cache.index_keys is not None
-        width = config.index_head_dim
-        keys, head_weights = jnp.split(index_inputs, [width], 1)
-        gain, bias = weights.norms[latent:].reshape(2, width)
-        keys -= keys.mean(-1, keepdims=True)
-        keys = rotate(keys * inverse_rms(keys, INDEX_KEY_NORM_EPS) * gain + bias, angles)
-        key_pages = write_rows(cache.index_keys, tokens.slot_mapping, keys, width)
-        cache = cache._replace(index_keys=key_pages)
-        index_queries = rotate(index_queries.reshape(count, -1, width), angles)
-        topk_indices = indexer.select_rows(
-            index_queries, head_weights, key_pages, tokens, config.index_topk
-        )
-
-    queries = queries.reshape(count, heads, nope + rope)
-    absorbed = product("thn,hnc->thc", queries[..., :nope], weights.kv_up[:, :nope])
-    rotary = rotate(queries[..., nope:], angles).astype(x.dtype)
-    attended = sparse_attention(
-        jnp.concatenate([absorbed, rotary], -1),
-        cache.latents,
-        topk_indices,
-        latent_size=latent,
-        scale=(nope + rope) ** -0.5,
-        backend=Backend.REFERENCE,
-    )
-    values = product("thc,hvc->thv", attended, weights.kv_up[:, nope:])
-    return product("tk,nk->tn", values.reshape(count, -1), weights.output), cache, topk_indices
+        assert index_queries is not None and cache.index_keys is not None
+        topk_indices = stages.select(index_queries, cache.index_keys, tokens, config)
+    attended = stages.attend(queries, cache.latents, topk_indices, config)
+    return stages.output(attended, weights, config), cache, topk_indices

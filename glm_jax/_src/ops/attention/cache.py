@@ -1,7 +1,7 @@
-"""The paged cache of one layer, and the ragged batch of tokens that reads and writes it.
+"""The paged cache, and the ragged batch of tokens that reads and writes it.
 
-Each array is [pages, 64, row], and a *cache row* is `page * 64 + offset`. A row of `latents` is
-the normed latent followed by the rotary key; a row of `index_keys` is the indexer's key.
+A layer's array is [pages, 64, row], and a *cache row* is `page * 64 + offset`. A row of `latents`
+is the normed latent followed by the rotary key; a row of `index_keys` is the indexer's key.
 
 An FP8 row is bytes: E4M3 codes, a 16-byte field that starts with their float32 scale, then the
 rotary key in BF16. The scale is a power of two, so decoding is exact, and the field's padding
@@ -11,14 +11,17 @@ A BF16 row is held as uint16, because on CPU older XLA widens a whole BF16 array
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from glm_jax._src.core.errors import ConfigError
 from glm_jax._src.core.model_config import PAGE_SIZE, ModelConfig
+from glm_jax._src.ops.layer_slice import LayerSlice, Operand, scatter
 
 _SCALE_FIELD_BYTES = 16
 _E4M3_MAX = 448.0
@@ -40,8 +43,39 @@ class TokenBatch:
 
 
 class LayerCache(NamedTuple):
+    latents: Operand
+    index_keys: Operand | None
+
+
+class KVCache(NamedTuple):
+    """The caches of a stage's layers, stacked."""
+
     latents: jax.Array
+    # Of the layers that have an indexer, if any does.
     index_keys: jax.Array | None
+
+    def layer(self, index: int, indexer_index: int | None) -> LayerCache:
+        keys = None
+        if indexer_index is not None and self.index_keys is not None:
+            keys = LayerSlice(self.index_keys, np.int32(indexer_index))
+        return LayerCache(LayerSlice(self.latents, np.int32(index)), keys)
+
+    def updated(self, layer: LayerCache) -> "KVCache":
+        """Takes the stacks back from a layer that has written to them."""
+        return KVCache._make(
+            new.stack if isinstance(new, LayerSlice) else old for old, new in zip(self, layer)
+        )
+
+
+def kv_cache_shapes(
+    config: ModelConfig, num_pages: int, kv_dtype: str, has_indexer: Sequence[bool]
+) -> KVCache:
+    """A `KVCache` of `ShapeDtypeStruct`s, for a layer of each entry of `has_indexer`."""
+    layer = layer_cache_shapes(config, num_pages, kv_dtype, any(has_indexer))
+    return KVCache._make(
+        None if like is None else jax.ShapeDtypeStruct((count, *like.shape), like.dtype)
+        for like, count in zip(layer, (len(has_indexer), sum(has_indexer)))
+    )
 
 
 def layer_cache_shapes(
@@ -66,7 +100,7 @@ def layer_cache_shapes(
 def random_layer_cache(config: ModelConfig, like: LayerCache, key: jax.Array) -> LayerCache:
     """A cache shaped as `like` whose rows decode to standard normal values, for benchmarks."""
 
-    def fill(pages: jax.Array, values: int, rotary: int, key: jax.Array) -> jax.Array:
+    def fill(pages: Operand, values: int, rotary: int, key: jax.Array) -> jax.Array:
         rows = jax.random.normal(key, (*pages.shape[:2], values + rotary), jnp.bfloat16)
         return encode_rows(rows, values, pages.dtype)
 
@@ -112,11 +146,9 @@ def decode_rows(stored: jax.Array, quantized: int) -> jax.Array:
     return jnp.concatenate([values, rotary.view(jnp.bfloat16).astype(jnp.float32)], -1)
 
 
-def write_rows(
-    pages: jax.Array, slot_mapping: jax.Array, rows: jax.Array, quantized: int
-) -> jax.Array:
+def write_rows(pages: Operand, slot_mapping: jax.Array, rows: jax.Array, quantized: int) -> Operand:
     """Stores `rows` [T, width] at `slot_mapping`, skipping those that are -1."""
     # A negative index would wrap around; one past the end is dropped.
     page = jnp.where(slot_mapping >= 0, slot_mapping // PAGE_SIZE, pages.shape[0])
     stored = encode_rows(rows, quantized, pages.dtype)
-    return pages.at[page, slot_mapping % PAGE_SIZE].set(stored, mode="drop")
+    return scatter(pages, (page, slot_mapping % PAGE_SIZE), stored)

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from glm_jax._src.core.model_config import PAGE_SIZE
-from glm_jax._src.ops import native
 from glm_jax._src.ops.attention.cache import TokenBatch, decode_rows
-from glm_jax._src.ops.backend import Backend
+from glm_jax._src.ops.custom_call import cuda_call
+from glm_jax._src.ops.layer_slice import Operand, gather
 from glm_jax._src.ops.tiling import map_token_tiles
 
 _TOKEN_TILE = 16
@@ -22,15 +22,11 @@ def index_scores(queries: jax.Array, head_weights: jax.Array, keys: jax.Array) -
     return (jnp.maximum(products, 0) * head_weights.astype(jnp.float32)[:, :, None]).sum(1)
 
 
-def top_k_rows(scores: jax.Array, tokens: TokenBatch, topk: int, *, backend: Backend) -> jax.Array:
+def top_k_reference(scores: jax.Array, tokens: TokenBatch, topk: int) -> jax.Array:
     """Cache rows [T, topk] of each token's best positions, in order of position, then -1.
 
     `scores` is float32 [T, positions of the page table]. Ties go to the lower position.
     """
-    if backend is Backend.CUDA:
-        result = jax.ShapeDtypeStruct((len(scores), topk), jnp.int32)
-        call = native.cuda_call("glm_top_k", result)
-        return call(scores, tokens.positions, tokens.slots, tokens.page_table)
     lengths = tokens.positions[:, None] + 1
     scores = jnp.pad(scores, [(0, 0), (0, max(topk - scores.shape[1], 0))])
     scores = jnp.where(jnp.arange(scores.shape[1]) < lengths, _comparable(scores), -jnp.inf)
@@ -38,8 +34,14 @@ def top_k_rows(scores: jax.Array, tokens: TokenBatch, topk: int, *, backend: Bac
     return _to_cache_rows(best, tokens.page_table, tokens.slots[:, None], lengths)
 
 
+def top_k_cuda(scores: jax.Array, tokens: TokenBatch, topk: int) -> jax.Array:
+    operands = [scores, tokens.positions, tokens.slots, tokens.page_table]
+    result = jax.ShapeDtypeStruct((len(scores), topk), jnp.int32)
+    return cuda_call("glm_top_k", operands, [result])[0]
+
+
 def select_rows(
-    queries: jax.Array, head_weights: jax.Array, key_pages: jax.Array, tokens: TokenBatch, topk: int
+    queries: jax.Array, head_weights: jax.Array, key_pages: Operand, tokens: TokenBatch, topk: int
 ) -> jax.Array:
     """Cache rows [T, topk] of each token's best positions, in no set order, then -1.
 
@@ -58,7 +60,7 @@ def select_rows(
 
         def merge(step: jax.Array, best: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
             pages = table.at[slots, step * page_tile + jnp.arange(page_tile)].get(mode="clip")
-            keys = decode_rows(key_pages.at[pages].get(mode="clip"), queries.shape[-1])
+            keys = decode_rows(gather(key_pages, pages), queries.shape[-1])
             scores = index_scores(queries, head_weights, keys.reshape(count, key_tile, -1))
             seen = step * key_tile + jnp.arange(key_tile)
             scores = jnp.where(seen < lengths, _comparable(scores), -jnp.inf)

@@ -1,6 +1,7 @@
-"""The attention block on CUDA: one custom call, whose kernels overlap one another."""
+"""The attention block on CUDA. One handler runs any consecutive stages, on named buffers."""
 
-import math
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +9,19 @@ import numpy as np
 
 from glm_jax._src.core.errors import KernelUnavailableError
 from glm_jax._src.core.model_config import PAGE_SIZE, ModelConfig
-from glm_jax._src.ops import native
+from glm_jax._src.ops.attention.block import (
+    AttentionStages,
+    BlockOutput,
+    IndexQueries,
+    Prepared,
+    Queries,
+)
 from glm_jax._src.ops.attention.cache import LayerCache, TokenBatch
 from glm_jax._src.ops.attention.rope import turns_per_position
 from glm_jax._src.ops.attention.sparse_attention import partial_results
 from glm_jax._src.ops.attention.weights import INDEX_KEY_NORM_EPS, AttentionWeights
+from glm_jax._src.ops.custom_call import cuda_call
+from glm_jax._src.ops.layer_slice import Operand, as_array
 from glm_jax._src.ops.linear import MAX_KERNEL_TOKENS, require_bfloat16
 
 _FIXED_SIZES = {
@@ -27,6 +36,10 @@ _SCORE_BYTES = 1 << 30
 # Tokens that share their keys in the indexer, when requests have no fixed number of them.
 _MIXED_GROUP = 4
 _MAX_GROUP = 8
+# Every decode step is this small. Its kernels are short, so the gaps between calls would count.
+_MAX_CHAINED_TOKENS = 128
+
+_Shapes = dict[str, jax.ShapeDtypeStruct]
 
 
 def check_supported(config: ModelConfig, heads: int) -> None:
@@ -50,113 +63,182 @@ def check_supported(config: ModelConfig, heads: int) -> None:
     require(heads <= 64, "at most 64 heads a rank", heads)
 
 
-def scratch_bytes(config: ModelConfig, heads: int, tokens: int, table_pages: int) -> int:
-    """The most temporary memory that one block takes for a step of `tokens` tokens."""
-    results = [
-        *_core_results(config, heads, tokens),
-        *_projection_results(config, heads, tokens, indexes=True),
-        *_indexer_results(config, tokens, table_pages),
-    ]
-    return sum(math.prod(result.shape) * result.dtype.itemsize for result in results)
-
-
-def attention_block(
+def chain(
     x: jax.Array,
     weights: AttentionWeights,
     cache: LayerCache,
     tokens: TokenBatch,
     topk_indices: jax.Array | None,
     config: ModelConfig,
-) -> tuple[jax.Array, LayerCache, jax.Array]:
-    count, heads = len(x), len(weights.kv_up)
+) -> BlockOutput:
+    count, heads, indexes = len(x), weights.kv_up.shape[0], topk_indices is None
+    operands, results = _prepare_buffers(x, weights, cache, tokens, indexes, config)
+    results |= _attend_results(config, heads, count) | _value_results(config, heads, count)
+    if topk_indices is None:
+        results |= _select_results(config, tokens)
+    else:
+        operands["topk_indices"] = topk_indices
+    stages = f"prepare{' select' * indexes} attend values"
+    if projects := "x" in operands:
+        stages = f"project {stages} output"
+        operands["output"] = weights.output
+        results["partial"] = _bfloat16(*x.shape)
+    buffers = _run(stages, operands, results, config, tokens)
+    partial = buffers["partial"] if projects else buffers["values"] @ as_array(weights.output).T
+    return partial, _written(cache, buffers), buffers["topk_indices"]
+
+
+def prepare(
+    x: jax.Array,
+    weights: AttentionWeights,
+    cache: LayerCache,
+    tokens: TokenBatch,
+    indexes: bool,
+    config: ModelConfig,
+) -> Prepared:
+    operands, results = _prepare_buffers(x, weights, cache, tokens, indexes, config)
+    buffers = _run("project prepare" if "x" in operands else "prepare", operands, results, config)
+    return (
+        Queries(buffers["absorbed"], buffers["query_scales"]),
+        IndexQueries(buffers["index_queries"], buffers["head_weights"]) if indexes else None,
+        _written(cache, buffers),
+    )
+
+
+def select(
+    queries: IndexQueries, key_pages: Operand, tokens: TokenBatch, config: ModelConfig
+) -> jax.Array:
+    operands = _token_operands(tokens) | {
+        "index_queries": queries.queries,
+        "head_weights": queries.head_weights,
+        "index_keys": key_pages,
+    }
+    return _run("select", operands, _select_results(config, tokens), config, tokens)["topk_indices"]
+
+
+def attend(
+    queries: Queries, latents: Operand, topk_indices: jax.Array, config: ModelConfig
+) -> dict[str, jax.Array]:
+    assert queries.scales is not None
+    count, heads, _ = queries.absorbed.shape
+    operands = {
+        "absorbed": queries.absorbed,
+        "query_scales": queries.scales,
+        "latents": latents,
+        "topk_indices": topk_indices,
+    }
+    results = _attend_results(config, heads, count)
+    buffers = _run("attend", operands, results, config)
+    return {name: buffers[name] for name in results}
+
+
+def output(
+    attended: dict[str, jax.Array], weights: AttentionWeights, config: ModelConfig
+) -> jax.Array:
+    count, heads, _ = attended["log_sums"].shape
+    operands = {**attended, "kv_up": weights.kv_up}
+    values = _run("values", operands, _value_results(config, heads, count), config)["values"]
+    return values @ as_array(weights.output).T
+
+
+STAGES = AttentionStages(prepare, select, attend, output, chain, _MAX_CHAINED_TOKENS)
+
+
+def _run(
+    stages: str,
+    operands: Mapping[str, Operand],
+    results: _Shapes,
+    config: ModelConfig,
+    tokens: TokenBatch | None = None,
+) -> dict[str, Any]:
+    """Returns every buffer by name, as the stages leave it."""
+    caches = [name for name in ("latents", "index_keys") if name in operands]
+    written = caches if "prepare" in stages else []
+    group = tokens.tokens_per_request if tokens else None
+    outputs = cuda_call(
+        "glm_attention",
+        list(operands.values()),
+        list(results.values()),
+        updates=[list(operands).index(name) for name in written],
+        stages=stages,
+        buffers=" ".join([*operands, *written, *results]),
+        query_rank=np.int32(config.q_lora_rank),
+        nope=np.int32(config.qk_nope_head_dim),
+        group=np.int32(min(group or _MIXED_GROUP, _MAX_GROUP)),
+        eps=np.float32(config.rms_norm_eps),
+        index_eps=np.float32(INDEX_KEY_NORM_EPS),
+        turns=tuple(turns_per_position(config.qk_rope_head_dim, config.rope_theta)),
+    )
+    return {**operands, **dict(zip([*written, *results], outputs, strict=True))}
+
+
+def _written(cache: LayerCache, buffers: Mapping[str, Any]) -> LayerCache:
+    return LayerCache(buffers["latents"], buffers.get("index_keys", cache.index_keys))
+
+
+def _token_operands(tokens: TokenBatch) -> dict[str, Operand]:
+    names = ("positions", "slots", "slot_mapping", "page_table")
+    return {name: getattr(tokens, name) for name in names}
+
+
+def _prepare_buffers(
+    x: jax.Array,
+    weights: AttentionWeights,
+    cache: LayerCache,
+    tokens: TokenBatch,
+    indexes: bool,
+    config: ModelConfig,
+) -> tuple[dict[str, Operand], _Shapes]:
+    """Few tokens are projected inside the call, where "x" is an operand. cuBLAS projects many."""
+    count, heads = len(x), weights.kv_up.shape[0]
     check_supported(config, heads)
     require_bfloat16("attention", x, weights.down)
     if cache.latents.dtype == jnp.float32:
         raise KernelUnavailableError("the attention kernels need a bfloat16 or fp8 cache")
-    indexes = topk_indices is None
-    # Few tokens are projected inside the call, so that every kernel overlaps the one before it.
-    projects = count <= MAX_KERNEL_TOKENS
-
-    operands = [tokens.positions, tokens.slots, tokens.slot_mapping, tokens.page_table]
-    operands += [weights.kv_up, weights.norms, cache.latents]
-    results = [_like(cache.latents), *_core_results(config, heads, count)]
-    aliases = {len(operands) - 1: 0}
-    if projects:
-        operands += [x, weights.down, weights.query_up, weights.output]
-        results += _projection_results(config, heads, count, indexes)
-    else:
-        down = x @ weights.down.T
-        query_latent = down[:, : config.q_lora_rank]
-        operands += [down, query_latent @ weights.query_up.T]
-    indexer_at = len(results)
-    if topk_indices is None:
-        assert cache.index_keys is not None
-        aliases[len(operands)] = indexer_at
-        operands.append(cache.index_keys)
-        table_pages = tokens.page_table.shape[1]
-        results += [_like(cache.index_keys), *_indexer_results(config, count, table_pages)]
-    else:
-        operands.append(topk_indices)
-
-    outputs = native.cuda_call("glm_attention", results, input_output_aliases=aliases)(
-        *operands,
-        projects=projects,
-        indexes=indexes,
-        query_rank=np.int32(config.q_lora_rank),
-        nope=np.int32(config.qk_nope_head_dim),
-        group=np.int32(min(tokens.tokens_per_request or _MIXED_GROUP, _MAX_GROUP)),
-        eps=np.float32(config.rms_norm_eps),
-        index_eps=np.float32(INDEX_KEY_NORM_EPS),
-        turns=turns_per_position(config.qk_rope_head_dim, config.rope_theta),
-    )
-    cache = cache._replace(latents=outputs[0])
-    if topk_indices is None:
-        cache, topk_indices = (
-            cache._replace(index_keys=outputs[indexer_at]),
-            outputs[indexer_at + 1],
-        )
-    if projects:
-        return outputs[indexer_at - 1], cache, topk_indices
-    return outputs[1] @ weights.output.T, cache, topk_indices
-
-
-def _like(array: jax.Array) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(array.shape, array.dtype)
-
-
-def _core_results(config: ModelConfig, heads: int, tokens: int) -> list[jax.ShapeDtypeStruct]:
-    """The heads' values, the absorbed queries, their scales, and attention's partial results."""
     key_width = config.kv_lora_rank + config.qk_rope_head_dim
-    return [
-        jax.ShapeDtypeStruct((tokens, heads * config.v_head_dim), jnp.bfloat16),
-        jax.ShapeDtypeStruct((tokens, heads, key_width), jnp.bfloat16),
-        jax.ShapeDtypeStruct((tokens,), jnp.float32),
-        *partial_results(tokens, heads, config.index_topk),
-    ]
-
-
-def _projection_results(
-    config: ModelConfig, heads: int, tokens: int, indexes: bool
-) -> list[jax.ShapeDtypeStruct]:
-    """The three products. The indexer's rows come last in a matrix, and are read only if needed."""
-    down = config.q_lora_rank + config.kv_lora_rank + config.qk_rope_head_dim
-    queries = heads * (config.qk_nope_head_dim + config.qk_rope_head_dim)
+    operands = _token_operands(tokens)
+    operands |= {"kv_up": weights.kv_up, "norms": weights.norms, "latents": cache.latents}
+    results = {
+        "absorbed": _bfloat16(count, heads, key_width),
+        "query_scales": jax.ShapeDtypeStruct((count,), jnp.float32),
+    }
+    # The indexer's rows come last in both matrices, and are read only if it runs.
+    latent_width = config.q_lora_rank + key_width
+    query_width = heads * (config.qk_nope_head_dim + config.qk_rope_head_dim)
     if indexes:
-        down += config.index_head_dim + config.index_n_heads
-        queries += config.index_n_heads * config.index_head_dim
-    widths = (down, queries, config.hidden_size)
-    return [jax.ShapeDtypeStruct((tokens, width), jnp.bfloat16) for width in widths]
+        assert cache.index_keys is not None
+        index_width = config.index_n_heads * config.index_head_dim
+        latent_width += config.index_head_dim + config.index_n_heads
+        query_width += index_width
+        operands["index_keys"] = cache.index_keys
+        results["index_queries"] = jax.ShapeDtypeStruct((count, index_width), jnp.uint16)
+        results["head_weights"] = jax.ShapeDtypeStruct((count, config.index_n_heads), jnp.float32)
+    if count <= MAX_KERNEL_TOKENS:
+        operands |= {"x": x, "down": weights.down, "query_up": weights.query_up}
+        results["latent"] = _bfloat16(count, latent_width)
+        results["queries"] = _bfloat16(count, query_width)
+    else:
+        latent = operands["latent"] = x @ as_array(weights.down).T
+        operands["queries"] = latent[:, : config.q_lora_rank] @ as_array(weights.query_up).T
+    return operands, results
 
 
-def _indexer_results(
-    config: ModelConfig, tokens: int, table_pages: int
-) -> list[jax.ShapeDtypeStruct]:
-    """The top-k indices, the indexer's queries, their heads' weights, and one tile of scores."""
-    positions = table_pages * PAGE_SIZE
-    scored = min(tokens, _SCORED_TOKENS, max(_SCORE_BYTES // (4 * positions), 1))
-    return [
-        jax.ShapeDtypeStruct((tokens, config.index_topk), jnp.int32),
-        jax.ShapeDtypeStruct((tokens, config.index_n_heads * config.index_head_dim), jnp.uint16),
-        jax.ShapeDtypeStruct((tokens, config.index_n_heads), jnp.float32),
-        jax.ShapeDtypeStruct((scored, positions), jnp.float32),
-    ]
+def _select_results(config: ModelConfig, tokens: TokenBatch) -> _Shapes:
+    count, positions = len(tokens.positions), tokens.page_table.shape[1] * PAGE_SIZE
+    scored = min(count, _SCORED_TOKENS, max(_SCORE_BYTES // (4 * positions), 1))
+    return {
+        "topk_indices": jax.ShapeDtypeStruct((count, config.index_topk), jnp.int32),
+        "scores": jax.ShapeDtypeStruct((scored, positions), jnp.float32),
+    }
+
+
+def _attend_results(config: ModelConfig, heads: int, tokens: int) -> _Shapes:
+    return dict(zip(("partials", "log_sums"), partial_results(tokens, heads, config.index_topk)))
+
+
+def _value_results(config: ModelConfig, heads: int, tokens: int) -> _Shapes:
+    return {"values": _bfloat16(tokens, heads * config.v_head_dim)}
+
+
+def _bfloat16(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.bfloat16)

@@ -6,9 +6,9 @@ import numpy as np
 from jax import lax
 
 from glm_jax._src.core.model_config import PAGE_SIZE
-from glm_jax._src.ops import native
 from glm_jax._src.ops.attention.cache import decode_rows
-from glm_jax._src.ops.backend import Backend
+from glm_jax._src.ops.custom_call import cuda_call
+from glm_jax._src.ops.layer_slice import Operand, gather
 from glm_jax._src.ops.tiling import map_token_tiles
 
 _TOKEN_TILE = 8
@@ -23,26 +23,14 @@ _RESIDENT_BLOCKS = 132
 _Softmax = tuple[jax.Array, jax.Array, jax.Array]
 
 
-def sparse_attention(
-    queries: jax.Array,
-    pages: jax.Array,
-    topk_indices: jax.Array,
-    *,
-    latent_size: int,
-    scale: float,
-    backend: Backend,
+def sparse_attention_cuda(
+    queries: jax.Array, pages: Operand, topk_indices: jax.Array, *, latent_size: int, scale: float
 ) -> jax.Array:
-    """The softmax-weighted latents [T, heads, latent_size] for `queries` [T, heads, width].
-
-    `topk_indices` [T, k] holds cache rows, then -1. A token that selects nothing gets zeros.
-    """
-    if backend is Backend.REFERENCE:
-        return _reference(queries, pages, topk_indices, latent_size, scale)
     count, heads, _ = queries.shape
     merged = jax.ShapeDtypeStruct((count, heads, _KERNEL_LATENT), queries.dtype)
     results = [merged, *partial_results(count, heads, topk_indices.shape[1])]
-    call = native.cuda_call("glm_sparse_attention", results)
-    return call(queries, pages, topk_indices, scale=np.float32(scale))[0]
+    operands = [queries, pages, topk_indices]
+    return cuda_call("glm_sparse_attention", operands, results, scale=np.float32(scale))[0]
 
 
 def partial_results(tokens: int, heads: int, topk: int) -> list[jax.ShapeDtypeStruct]:
@@ -60,9 +48,13 @@ def partial_results(tokens: int, heads: int, topk: int) -> list[jax.ShapeDtypeSt
     ]
 
 
-def _reference(
-    queries: jax.Array, pages: jax.Array, topk_indices: jax.Array, latent_size: int, scale: float
+def sparse_attention_reference(
+    queries: jax.Array, pages: Operand, topk_indices: jax.Array, *, latent_size: int, scale: float
 ) -> jax.Array:
+    """The softmax-weighted latents [T, heads, latent_size] for `queries` [T, heads, width].
+
+    `topk_indices` [T, k] holds cache rows, then -1. A token that selects nothing gets zeros.
+    """
     key_tile = min(_KEY_TILE, topk_indices.shape[1])
     topk_indices = jnp.pad(
         topk_indices, [(0, 0), (0, -topk_indices.shape[1] % key_tile)], constant_values=-1
@@ -75,7 +67,7 @@ def _reference(
         def accumulate(step: jax.Array, state: _Softmax) -> _Softmax:
             peak, total, output = state
             rows = lax.dynamic_slice_in_dim(topk_indices, step * key_tile, key_tile, 1)
-            stored = pages.at[rows // PAGE_SIZE, rows % PAGE_SIZE].get(mode="clip")
+            stored = gather(pages, rows // PAGE_SIZE, rows % PAGE_SIZE)
             # An unselected row may hold NaN, which a zero weight would not remove.
             keys = jnp.where(rows[..., None] >= 0, decode_rows(stored, latent_size), 0)
             scores = jnp.einsum("thd,tkd->thk", scaled, keys, precision=highest)

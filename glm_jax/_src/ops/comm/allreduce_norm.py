@@ -4,6 +4,7 @@ import dataclasses
 import math
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from glm_jax._src.ops.comm.exchange_call import (
     varying_axes,
 )
 from glm_jax._src.ops.comm.workspace import Workspace, max_deferred_tokens
+from glm_jax._src.ops.layer_slice import Operand, as_array
 from glm_jax._src.ops.moe.output import MoEOutput, OperandError, Partial, UnfinalizedMoEOutput
 
 TARGET = "glm_fused_allreduce_rms_norm"
@@ -28,7 +30,7 @@ MOE_SCOPE = "moe_tail"
 def fused_allreduce_rms_norm(
     x: Partial,
     residual: jax.Array,
-    weight: jax.Array,
+    weight: Operand,
     *,
     eps: float = 1e-5,
     axis_name: str | tuple[()] | None = None,
@@ -63,14 +65,14 @@ def fused_allreduce_rms_norm(
         return call(partial, residual, weight)
 
 
-def rms_norm(x: jax.Array, weight: jax.Array, eps: float) -> jax.Array:
+def rms_norm(x: jax.Array, weight: Operand, eps: float) -> jax.Array:
     """RMSNorm over the last axis: computed in float32, rounded once."""
     wide = x.astype(jnp.float32)
     scale = jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
-    return (wide * scale * weight.astype(jnp.float32)).astype(x.dtype)
+    return (wide * scale * as_array(weight).astype(jnp.float32)).astype(x.dtype)
 
 
-def _check_operands(partial: MoEOutput, residual: jax.Array, weight: jax.Array) -> None:
+def _check_operands(partial: MoEOutput, residual: jax.Array, weight: Operand) -> None:
     if residual.ndim == 0 or weight.shape != residual.shape[-1:]:
         raise OperandError(
             "expected residual [..., hidden] and weight [hidden]; "
@@ -113,7 +115,7 @@ class _Call:
     routed_scale: float
 
     def __call__(
-        self, partial: MoEOutput, residual: jax.Array, weight: jax.Array
+        self, partial: MoEOutput, residual: jax.Array, weight: Operand
     ) -> tuple[jax.Array, jax.Array]:
         tokens = math.prod(residual.shape[:-1])
         fits = 0 < tokens <= max_deferred_tokens(self.workspace)
@@ -122,7 +124,7 @@ class _Call:
         return self._plain(partial, residual, weight)
 
     def _plain(
-        self, partial: MoEOutput, residual: jax.Array, weight: jax.Array
+        self, partial: MoEOutput, residual: jax.Array, weight: Operand
     ) -> tuple[jax.Array, jax.Array]:
         total = self._sum_over_ranks(partial)
         with jax.named_scope("norm"):
@@ -139,7 +141,7 @@ class _Call:
         return total
 
     def _fused(
-        self, partial: MoEOutput, residual: jax.Array, weight: jax.Array
+        self, partial: MoEOutput, residual: jax.Array, weight: Operand
     ) -> tuple[jax.Array, jax.Array]:
         workspace, hidden = self.workspace, residual.shape[-1]
         assert workspace is not None
@@ -154,8 +156,10 @@ class _Call:
         def rows(x: jax.Array) -> jax.Array:
             return x.reshape(-1, x.shape[-1]).astype(dtype)
 
-        def readable(weights: jax.Array) -> jax.Array:
-            return weights if weights.dtype == dtype else weights.astype(jnp.float32)
+        def readable(weights: Operand) -> Any:
+            if weights.dtype in (dtype, jnp.float32):
+                return weights
+            return as_array(weights).astype(jnp.float32)
 
         routed, shared = partial.routed, partial.shared_output
         operands = [rows(residual), readable(weight)]

@@ -20,6 +20,8 @@ from jax.sharding import ManualAxisType, NamedSharding, PartitionSpec
 
 from glm_jax._src.core.errors import ConfigError
 from glm_jax._src.ops.comm.workspace import Workspace
+from glm_jax._src.ops.custom_call import lower_call, split_layers
+from glm_jax._src.ops.layer_slice import Operand
 
 
 class Rules(Protocol):
@@ -73,7 +75,7 @@ _last_results = _LastResults()
 def exchange_call(
     workspace: Workspace,
     target: str,
-    operands: Sequence[jax.Array],
+    arguments: Sequence[Operand],
     *,
     result_shapes: Sequence[tuple[int, ...]],
     replicated: bool,
@@ -87,7 +89,8 @@ def exchange_call(
     """
     workspace._require_open()
     _require_shard_map(workspace)
-    operands = [jnp.asarray(operand) for operand in operands]
+    arrays, layers, stacked = split_layers(arguments)
+    operands = [jnp.asarray(array) for array in arrays]
     num_operands = len(operands)
     varying = frozenset().union(*map(varying_axes, operands))
 
@@ -103,11 +106,13 @@ def exchange_call(
 
     results: Sequence[jax.Array] = _exchange_p.bind(
         *operands,
+        *layers,
         target=target,
+        stacked=stacked,
         result_shapes=tuple(result_shapes),
         varying=varying - {workspace.axis_name} if replicated else varying,
         attributes=(("workspace", np.int64(workspace.id)), *attributes.items()),
-        rules=rules,
+        rules=None if stacked else rules,
         num_operands=num_operands,
     )
     if isinstance(results[-1], jax.core.Tracer):
@@ -200,9 +205,10 @@ def _result_types(
     ]
 
 
-def _lower(context: Any, *operands: Any, target: str, attributes: Any, **_params: Any) -> Any:
-    lowering = jax.ffi.ffi_lowering(target, has_side_effect=True)
-    return lowering(context, *operands, **dict(attributes))
+def _lower(
+    context: Any, *values: Any, target: str, stacked: Any, attributes: Any, **_params: Any
+) -> Any:
+    return lower_call(context, values, target, dict(attributes), stacked, has_side_effect=True)
 
 
 def _jvp(
@@ -247,7 +253,7 @@ _exchange_p = jax.extend.core.Primitive("glm_exchange")
 _exchange_p.multiple_results = True
 _exchange_p.def_abstract_eval(_result_types)
 _exchange_p.def_impl(_run_eagerly)
-mlir.register_lowering(_exchange_p, _lower)
+mlir.register_lowering(_exchange_p, _lower, cacheable=False)
 ad.primitive_jvps[_exchange_p] = _jvp
 batching.primitive_batchers[_exchange_p] = _batch
 partial_eval.dce_rules[_exchange_p] = _keep_even_if_unused

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import json
 import math
 import socket
@@ -27,6 +28,8 @@ _MESSAGE_BYTES = 1024
 # Ids count up from 0 in every run, so that compiled programs hit the persistent cache. None is
 # used twice, because a program that is still loaded holds the addresses of its workspace.
 _next_id = 0
+_FIRST_REUSABLE_ID = 1 << 32
+_reusable_ids_in_use: set[int] = set()
 _setup_lock = threading.Lock()
 
 
@@ -143,7 +146,6 @@ class Workspace:
 
     def _set_up(self) -> None:
         """Allocates, swaps addresses and connects. Failures are shared, so all ranks agree."""
-        global _next_id
         addresses: dict[int, dict[str, Any]] = {}
         for position, device in enumerate(self.mesh.devices.flat):
             if device.process_index != jax.process_index():
@@ -153,10 +155,10 @@ class Workspace:
                 addresses[position] = {"address": endpoint.address().hex()}
             except RuntimeError as error:
                 addresses[position] = {"error": str(error)[:300]}
-            addresses[position] |= {"host": _host_id(), "id": _next_id}
+            addresses[position] |= {"host": _host_id(), "id": self._free_id()}
         everyone = self._share(addresses)
         self.id = max(entry["id"] for entry in everyone)
-        _next_id = self.id + 1
+        self._take_id()
 
         outcomes: dict[int, dict[str, Any]] = {position: {} for position in self._endpoints}
         for position, endpoint in self._endpoints.items():
@@ -171,6 +173,13 @@ class Workspace:
         self._share(outcomes)
         for endpoint in self._endpoints.values():
             endpoint.seal()
+
+    def _free_id(self) -> int:
+        return _next_id
+
+    def _take_id(self) -> None:
+        global _next_id
+        _next_id = self.id + 1
 
     def _allocate(self, position: int, device: jax.Device) -> Any:
         on_gpu = self.platform == "gpu"
@@ -206,6 +215,25 @@ class Workspace:
                     f"rank {rank} cannot set up the exchange: {message['error']}"
                 )
         return messages
+
+
+class ReusableWorkspace(Workspace):
+    """For an owner whose programs never run once it is closed.
+
+    The next one takes its id, and so finds the same programs in the compile cache.
+    """
+
+    def close(self) -> None:
+        was_open = not self._closed
+        super().close()
+        if was_open and hasattr(self, "id"):
+            _reusable_ids_in_use.discard(self.id)
+
+    def _free_id(self) -> int:
+        return next(n for n in itertools.count(_FIRST_REUSABLE_ID) if n not in _reusable_ids_in_use)
+
+    def _take_id(self) -> None:
+        _reusable_ids_in_use.add(self.id)
 
 
 def max_deferred_tokens(workspace: Workspace | None) -> int:

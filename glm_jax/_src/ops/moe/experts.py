@@ -5,12 +5,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from glm_jax._src.core.errors import KernelUnavailableError
-from glm_jax._src.ops import native
-from glm_jax._src.ops.backend import Backend
-from glm_jax._src.ops.linear import gated_mlp, require_bfloat16, swiglu
+from glm_jax._src.ops.custom_call import cuda_call
+from glm_jax._src.ops.layer_slice import as_array, gather
+from glm_jax._src.ops.linear import gated_mlp_reference, require_bfloat16, swiglu
 from glm_jax._src.ops.moe.output import UnfinalizedMoEOutput
 from glm_jax._src.ops.moe.packing import BLOCK, Experts, SharedExpert, project, unpack_dense
-from glm_jax._src.ops.moe.router import MAX_KERNEL_EXPERTS, Router, require_kernel_sizes, route
+from glm_jax._src.ops.moe.router import (
+    MAX_KERNEL_EXPERTS,
+    Router,
+    require_kernel_sizes,
+    route_cuda,
+    route_reference,
+)
 
 # Up to here one streaming kernel runs the whole block. Above, a grouped GEMM takes over.
 MAX_DECODE_TOKENS = 128
@@ -21,36 +27,28 @@ _MAX_LOGIT_PARTS = 8
 _REFERENCE_TILE = 128
 
 
-def moe_block(
-    x: jax.Array,
-    valid: jax.Array,
-    router: Router,
-    experts: Experts,
-    shared: SharedExpert,
-    *,
-    backend: Backend,
+def moe_block_reference(
+    x: jax.Array, valid: jax.Array, router: Router, experts: Experts, shared: SharedExpert
 ) -> tuple[UnfinalizedMoEOutput, jax.Array]:
     """Routes `x` [T, H] and runs its experts. Returns their rows and the shared expert's output."""
-    if backend is Backend.CUDA and len(x) <= MAX_DECODE_TOKENS:
+    ids, weights = route_reference(x, valid, router)
+    rows, route_map = routed_experts_reference(x, ids, experts)
+    return UnfinalizedMoEOutput(rows, weights, route_map), _shared_expert(x, shared)
+
+
+def moe_block_cuda(
+    x: jax.Array, valid: jax.Array, router: Router, experts: Experts, shared: SharedExpert
+) -> tuple[UnfinalizedMoEOutput, jax.Array]:
+    if len(x) <= MAX_DECODE_TOKENS:
         return _decode_block(x, valid, router, experts, shared)
-    ids, weights = route(x, valid, router, backend=backend)
-    rows, route_map = routed_experts(x, ids, experts, backend=backend)
-    hidden = x.shape[1]
-    gate_up, down = unpack_dense(shared.gate_up)[:, :hidden], unpack_dense(shared.down)[:hidden]
-    shared_output = gated_mlp(x, gate_up, down, backend=backend)
-    return UnfinalizedMoEOutput(rows, weights, route_map), shared_output
+    ids, weights = route_cuda(x, valid, router)
+    rows, route_map = routed_experts_cuda(x, ids, experts)
+    return UnfinalizedMoEOutput(rows, weights, route_map), _shared_expert(x, shared)
 
 
-def routed_experts(
-    x: jax.Array, ids: jax.Array, experts: Experts, *, backend: Backend
+def routed_experts_cuda(
+    x: jax.Array, ids: jax.Array, experts: Experts
 ) -> tuple[jax.Array, jax.Array]:
-    """Runs expert `ids[t, k]` on `x[t]`. A token's ids are distinct, and -1 means none.
-
-    Returns unweighted rows [R, H], and the row of each route, int32 [T, top_k], or -1. Rows that no
-    route names hold anything.
-    """
-    if backend is Backend.REFERENCE:
-        return _routed_reference(x, ids, experts)
     _require_kernel(x, experts, ids.shape[1])
     results = (
         jax.ShapeDtypeStruct((ids.size, x.shape[1]), x.dtype),
@@ -58,7 +56,7 @@ def routed_experts(
         jax.ShapeDtypeStruct((ids.size, experts.width), x.dtype),
         _scratch(x, ids.shape[1]),
     )
-    rows, route_map, _, _ = native.cuda_call("glm_routed_experts", results)(x, ids, *experts)
+    rows, route_map, _, _ = cuda_call("glm_routed_experts", [x, ids, *experts], results)
     return rows, route_map
 
 
@@ -79,10 +77,18 @@ def _decode_block(
         jax.ShapeDtypeStruct((tokens, router.top_k), jnp.int32),
         _scratch(x, router.top_k),
     )
-    rows, weights, route_map, shared_output, *_ = native.cuda_call("glm_moe_decode", results)(
-        x, valid, router.weight, router.bias, *experts, *shared, normalize=router.normalize
+    operands = [x, valid, router.weight, router.bias, *experts, *shared]
+    rows, weights, route_map, shared_output, *_ = cuda_call(
+        "glm_moe_decode", operands, results, normalize=router.normalize
     )
     return UnfinalizedMoEOutput(rows, weights, route_map), shared_output
+
+
+@jax.jit
+def _shared_expert(x: jax.Array, shared: SharedExpert) -> jax.Array:
+    hidden = x.shape[1]
+    gate_up, down = (unpack_dense(as_array(blocks)) for blocks in shared)
+    return gated_mlp_reference(x, gate_up[:, :hidden], down[:hidden])
 
 
 def _scratch(x: jax.Array, top_k: int) -> jax.ShapeDtypeStruct:
@@ -94,19 +100,25 @@ def _scratch(x: jax.Array, top_k: int) -> jax.ShapeDtypeStruct:
 
 def _require_kernel(x: jax.Array, experts: Experts, top_k: int) -> None:
     require_bfloat16("experts", x, *([experts.down] if experts.format == "dense" else []))
-    require_kernel_sizes(len(experts.scales), top_k)
+    require_kernel_sizes(experts.scales.shape[0], top_k)
     if x.shape[1] % BLOCK:
         raise KernelUnavailableError(
             f"the expert kernels take a hidden size in multiples of {BLOCK}, not {x.shape[1]}"
         )
 
 
-def _routed_reference(
+@jax.jit
+def routed_experts_reference(
     x: jax.Array, ids: jax.Array, experts: Experts
 ) -> tuple[jax.Array, jax.Array]:
-    """Sorts the routes by expert and walks them in tiles, so that only picked experts are read."""
+    """Runs expert `ids[t, k]` on `x[t]`. A token's ids are distinct, and -1 means none.
+
+    Returns unweighted rows [R, H], and the row of each route, int32 [T, top_k], or -1. Rows that no
+    route names hold anything.
+    """
+    # Sorts the routes by expert and walks them in tiles, so that only picked experts are read.
     (tokens, hidden), top_k = x.shape, ids.shape[1]
-    count = len(experts.scales)
+    count = experts.scales.shape[0]
     tile = min(tokens, _REFERENCE_TILE)
     keys = jnp.where(ids < 0, count, ids).ravel()
     order = jnp.argsort(keys, stable=True).astype(jnp.int32)
@@ -117,7 +129,7 @@ def _routed_reference(
     def run_tile(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         first, rows = state
         expert = row_expert[first]
-        gate_up, down, scales = (array[expert] for array in experts)
+        gate_up, down, scales = (gather(array, expert) for array in experts)
         inputs = padded[jax.lax.dynamic_slice_in_dim(row_token, first, tile)]
         pairs = project(inputs, gate_up) * jnp.tile(scales[:2], experts.width)
         out = project(swiglu(pairs).astype(x.dtype), down)[:, :hidden] * scales[2]

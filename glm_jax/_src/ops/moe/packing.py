@@ -12,10 +12,12 @@ Gate and up rows alternate in one matrix, so `half` tells them apart.
 
 from typing import Any, NamedTuple
 
+import einops
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from glm_jax._src.ops.layer_slice import Operand
 from glm_jax._src.ops.linear import interleave_rows, linear_reference
 from glm_jax._src.ops.moe.stored import NVFP4_BLOCK, ExpertFormat, StoredExperts
 
@@ -30,21 +32,22 @@ _LOW_BITS = np.array([6, 22, 3, 19, 0, 16, 13, 29], np.uint32)
 _THIRD_BIT = np.array([8, 24, 5, 21, 2, 18, 10, 26], np.uint32)
 _SIGN_BIT = np.array([15, 31, 12, 28, 9, 25, 11, 27], np.uint32)
 
-# A block's [N/64, 64, K/64, columns] is split into the first axes, and stored as the second.
+# The axes of a plain matrix, and those of its blocks.
 _Order = tuple[str, str]
 _SIZES = {"g": 8, "t": 4, "h": 2, "q": 4, "w": 2, "s": 4, "p": 2, "e": 2}
-_NVFP4_ORDER = ("NgthKqw", "NKtgqwh")  # w: word of 8 columns
-_NVFP4_SCALE_ORDER = ("NgthKq", "NKtgqh")
-_FP8_ORDER = ("NgthKqwp", "NKtwgqph")  # w: 8 columns; p: word of 4
-_DENSE_ORDER = ("NgthKqspe", "NKtsgqphe")  # s: MMA step of 4 columns; p: pair; e: element
+_NVFP4_ORDER = ("(N g t h) (K q w)", "N K (t g q w h)")  # w: word of 8 columns
+_NVFP4_SCALE_ORDER = ("(N g t h) (K q)", "N K (t g q h)")
+_FP8_ORDER = ("(N g t h) (K q w p)", "N K (t w g q p h)")  # w: 8 columns; p: word of 4
+# s: MMA step of 4 columns; p: pair; e: element
+_DENSE_ORDER = ("(N g t h) (K q s p e)", "N K (t s g q p h e)")
 
 
 class Experts(NamedTuple):
     """This rank's slice of E experts."""
 
-    gate_up: jax.Array  # [E, 2 I/64, H/64, block]
-    down: jax.Array  # [E, H/64, I/64, block]
-    scales: jax.Array  # float32 [E, 3]: the global scales of gate, up and down
+    gate_up: Operand  # [E, 2 I/64, H/64, block]
+    down: Operand  # [E, H/64, I/64, block]
+    scales: Operand  # float32 [E, 3]: the global scales of gate, up and down
 
     @property
     def format(self) -> ExpertFormat:
@@ -59,8 +62,8 @@ class Experts(NamedTuple):
 class SharedExpert(NamedTuple):
     """One dense expert, with no E axis."""
 
-    gate_up: jax.Array
-    down: jax.Array
+    gate_up: Operand
+    down: Operand
 
 
 @jax.jit
@@ -69,9 +72,22 @@ def pack_shared_expert(gate: jax.Array, up: jax.Array, down: jax.Array) -> Share
     return SharedExpert(_arrange(gate_up, _DENSE_ORDER), _arrange(_pad(down, BLOCK), _DENSE_ORDER))
 
 
+@jax.jit
 def pack_experts(gate: StoredExperts, up: StoredExperts, down: StoredExperts) -> Experts:
     """Repacks without changing any value. Gate and up keep their own global scales."""
-    return _pack_experts(gate.format, gate[1:], up[1:], down[1:])
+
+    def pack_one(*matrices: StoredExperts) -> Any:
+        values = tuple(matrix.values for matrix in matrices)
+        if gate.format == "dense":
+            return pack_shared_expert(*values)
+        scales: Any = tuple(matrix.block_scales for matrix in matrices)
+        pack = _pack_nvfp4 if gate.format == "nvfp4" else _pack_fp8
+        return pack(values[:2], scales[:2]), pack(values[2:], scales[2:])
+
+    ones = jnp.ones(len(gate.values), jnp.float32)
+    scales = [ones if m.global_scales is None else m.global_scales for m in (gate, up, down)]
+    gate_up_blocks, down_blocks = jax.vmap(pack_one)(gate, up, down)
+    return Experts(gate_up_blocks, down_blocks, jnp.stack(scales, axis=1))
 
 
 def unpack_dense(blocks: jax.Array) -> jax.Array:
@@ -88,25 +104,6 @@ def project(x: jax.Array, blocks: jax.Array) -> jax.Array:
         return jax.vmap(linear_reference)(planes, _nvfp4_planes(blocks)).sum(axis=0)
     matrix = _unpack_fp8(blocks) if stored == "fp8" else unpack_dense(blocks)
     return linear_reference(x, matrix.astype(jnp.float32))
-
-
-_Arrays = tuple[jax.Array, jax.Array | None, jax.Array | None]
-
-
-@jax.jit(static_argnums=0)
-def _pack_experts(stored: ExpertFormat, gate: _Arrays, up: _Arrays, down: _Arrays) -> Experts:
-    def pack_one(expert: Any) -> tuple[jax.Array, ...]:
-        values, scales, _ = zip(*expert)
-        if stored == "dense":
-            return tuple(pack_shared_expert(*values))
-        pack = _pack_nvfp4 if stored == "nvfp4" else _pack_fp8
-        return pack(values[:2], scales[:2]), pack(values[2:], scales[2:])
-
-    ones = jnp.ones(len(gate[0]), jnp.float32)
-    scales = [ones if scale is None else scale for _, _, scale in (gate, up, down)]
-    # An expert at a time, so that the temporaries stay small beside a nearly full device.
-    gate_up_blocks, down_blocks = jax.lax.map(pack_one, (gate, up, down))
-    return Experts(gate_up_blocks, down_blocks, jnp.stack(scales, axis=1))
 
 
 def _pack_nvfp4(values: tuple[jax.Array, ...], scales: tuple[jax.Array, ...]) -> jax.Array:
@@ -174,15 +171,9 @@ def _to_e4m3(words: jax.Array) -> jax.Array:
 
 
 def _arrange(matrix: jax.Array, order: _Order) -> jax.Array:
-    plain, packed = order
-    sizes = {**_SIZES, "N": len(matrix) // BLOCK, "K": -1}
-    split = matrix.reshape([sizes[axis] for axis in plain])
-    blocks = split.transpose([plain.index(axis) for axis in packed])
-    return blocks.reshape(*blocks.shape[:2], -1)
+    sizes = {axis: size for axis, size in _SIZES.items() if axis in order[0]}
+    return einops.rearrange(matrix, " -> ".join(order), **sizes)
 
 
 def _restore(blocks: jax.Array, order: _Order) -> jax.Array:
-    plain, packed = order
-    sizes = {**_SIZES, "N": blocks.shape[0], "K": blocks.shape[1]}
-    split = blocks.reshape([sizes[axis] for axis in packed])
-    return split.transpose([packed.index(axis) for axis in plain]).reshape(len(blocks) * BLOCK, -1)
+    return _arrange(blocks, (order[1], order[0]))

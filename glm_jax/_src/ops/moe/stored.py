@@ -1,6 +1,7 @@
 """Routed experts as a checkpoint stores them, before they are packed."""
 
-from typing import Literal, NamedTuple
+import dataclasses
+from typing import Literal
 
 import jax
 
@@ -11,7 +12,9 @@ NVFP4_BLOCK = 16
 FP8_BLOCK = 64
 
 
-class StoredExperts(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class StoredExperts:
     """One projection of all E routed experts: this rank's [N, K] slice of each, still quantized.
 
     | format | `values`                          | `block_scales`            | `global_scales` |
@@ -23,7 +26,7 @@ class StoredExperts(NamedTuple):
     A weight is its value times its scales.
     """
 
-    format: ExpertFormat
+    format: ExpertFormat = dataclasses.field(metadata={"static": True})
     values: jax.Array
     block_scales: jax.Array | None
     global_scales: jax.Array | None

@@ -14,10 +14,10 @@ from glm_jax._src.core.errors import ConfigError
 from glm_jax._src.core.model_config import ModelConfig
 from glm_jax._src.runner.buckets import decode_bucket
 from glm_jax._src.runner.runner import Runner
-from glm_jax._src.step.step import Probe
+from glm_jax._src.tools.bench.bandwidth import read_bandwidth
 from glm_jax._src.tools.bench.floor import step_bytes
+from glm_jax._src.tools.bench.probes import count_experts, stop_at_logits
 from glm_jax._src.tools.bench.report import format_table, write_report
-from glm_jax._src.tools.bench.timing import read_bandwidth
 from glm_jax._src.tools.bench.tracing import profile_step
 from glm_jax._src.tools.bench.workload import GROWTH, VERIFIED_TOKENS, Workload, verify_bucket
 
@@ -29,9 +29,17 @@ class Point(NamedTuple):
     context: int
 
 
-POINTS = (Point(1, 25_000), Point(3, 25_000), Point(7, 25_000), Point(3, 94_000))
+POINTS = (
+    Point(1, 25_000),
+    Point(3, 25_000),
+    Point(7, 25_000),
+    Point(3, 94_000),
+    Point(2, 142_000),
+    Point(32, 8_000),
+)
 # At its power limit a GPU's clock swings about once a second, so the longest run lasts that long.
 _STEPS, _RUNS = 48, 3
+_LAUNCHES = 15
 
 
 def run(config: EngineConfig, *, processes: bool, json_path: Path | None = None) -> None:
@@ -39,13 +47,16 @@ def run(config: EngineConfig, *, processes: bool, json_path: Path | None = None)
         config = dataclasses.replace(config, kv_cache_dtype="fp8")
     with distributed.start(config, processes=processes, make_runner=lazy_runner) as group:
         rows, bandwidth = group.call(measure)
-        print(format_table(rows))
         # Last, since a profiler that has once been attached can slow later launches.
         on_gpu = group.runner.platform == "gpu"
         profiles = [group.call(break_down, row, bandwidth) for row in rows if on_gpu]
+        for row, profile in zip(rows, profiles):
+            row["gpu_ms"] = profile["gpu_ms"]
+        print(format_table(rows))
         for profile in profiles:
             print(
-                "\n{requests} x {context:,} tokens, in {graphs:g} CUDA graph(s)".format(**profile)
+                "\n{requests} x {context:,} tokens, in {graphs:g} CUDA graph(s) with "
+                "{graph_updates:g} update(s) per step".format(**profile)
             )
             print(format_table(profile["kernels"]))
         warn_if_shared(config)
@@ -63,9 +74,9 @@ def measure(runner: Runner, points: Sequence[Point] = POINTS) -> tuple[list[dict
     widest = verify_bucket(counts[-1])
     drafting = runner.sizes.num_speculative_tokens == VERIFIED_TOKENS - 1
     runner.compile(
-        [(verify_bucket(count), Probe.FORWARD) for count in counts]
+        [(verify_bucket(count), stop_at_logits) for count in counts]
         + [(decode_bucket(count, runner.sizes), None) for count in counts if drafting]
-        + [(widest, Probe.EXPERTS)]
+        + [(widest, count_experts)]
     )
     bandwidth = read_bandwidth(2**30 if runner.platform == "gpu" else 2**26)
     steps = _STEPS if runner.platform == "gpu" and not runner.config.share_gpu else 2
@@ -76,6 +87,9 @@ def measure(runner: Runner, points: Sequence[Point] = POINTS) -> tuple[list[dict
         row = {
             **point._asdict(),
             "ms": 1e3 * statistics.median(workload.time_forward(steps) for _ in range(_RUNS)),
+            "gpu_ms": None,
+            "launch_ms": 1e3 * workload.time_launch(min(steps, _LAUNCHES)),
+            "arguments": workload.forward_program().num_arguments,
             "floor_ms": 1e3 * sum(step_bytes(runner.layout, *point, experts).values()) / bandwidth,
             "distinct_experts": experts,
         }
@@ -89,17 +103,15 @@ def measure(runner: Runner, points: Sequence[Point] = POINTS) -> tuple[list[dict
     return rows, bandwidth
 
 
-def break_down(runner: Runner, row: dict[str, Any], bandwidth: float) -> dict[str, Any] | None:
+def break_down(runner: Runner, row: dict[str, Any], bandwidth: float) -> dict[str, Any]:
     """Where the time of one row of `measure` goes, and where its bytes do."""
     point = Point(row["requests"], row["context"])
     workload, devices = Workload(runner, *point), runner.local_stages[-1].mesh.local_devices
     workload.admit()
-    forward, iteration = profile_step(workload.forward, devices), None
+    forward, iteration = profile_step(workload.forward, workload.read, devices), None
     if "iteration_ms" in row:
         workload.start_decoding()
-        iteration = profile_step(workload.iterate, devices)
-    if forward is None:
-        return None
+        iteration = profile_step(workload.iterate, workload.read, devices)
     parts = step_bytes(runner.layout, *point, row["distinct_experts"])
     floors = {part: 1e3 * size / bandwidth for part, size in parts.items()}
     return {**point._asdict(), **forward, "floor_ms": floors, "iteration": iteration}

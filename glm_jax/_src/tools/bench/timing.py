@@ -1,11 +1,9 @@
-"""Wall-clock timing of steps, and the bandwidth that floors are computed from."""
+"""Wall-clock timing of steps."""
 
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 Launched = TypeVar("Launched")
@@ -54,14 +52,14 @@ def time_in_turns(
     return dict(zip(names, by_name[1:].mean(1).T.tolist(), strict=True))
 
 
-def read_bandwidth(size_bytes: int = 2**30, repeats: int = 40) -> float:
-    """Bytes per second at which this process's first device sums random data."""
-    data = jax.jit(jax.random.bits, static_argnums=1)(jax.random.key(0), (size_bytes // 4096, 1024))
-    total = jax.jit(lambda x: x.sum(1, jnp.uint32))
-
-    def seconds_per_read() -> float:
+def seconds_per_launch(
+    launch: Callable[[], Launched], read: Callable[[Launched], object], steps: int
+) -> float:
+    """The median time that the host takes to launch a step, while the device is idle."""
+    seconds = []
+    for _ in range(steps):
         started = time.perf_counter()
-        jax.block_until_ready([total(data) for _ in range(repeats)])
-        return (time.perf_counter() - started) / repeats
-
-    return size_bytes / min(seconds_per_read() for _ in range(4))
+        launched = launch()
+        seconds.append(time.perf_counter() - started)
+        read(launched)
+    return float(np.median(seconds))

@@ -9,8 +9,14 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import jax
+import numpy as np
+from jax.experimental import multihost_utils
 
-_STEPS = 4
+from glm_jax._src.tools.bench.timing import Launched, time_steps
+
+_STEPS = 8
+# XLA builds a graph on a program's second run.
+_WARM_UP_STEPS = 3
 # A longer pause is the host's, between steps.
 _LONGEST_GAP_US = 30
 
@@ -34,9 +40,6 @@ class Launch(NamedTuple):
 
 
 def recording(folder: Path, *, perfetto: bool = False) -> contextlib.AbstractContextManager[Any]:
-    """Traces on rank 0, and does nothing elsewhere."""
-    if jax.process_index() != 0:
-        return contextlib.nullcontext()
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
     return jax.profiler.trace(folder, create_perfetto_trace=perfetto, profiler_options=options)
@@ -53,21 +56,47 @@ def gpu_kernels(planes: Any, device: jax.Device) -> Iterator[Launch]:
             yield from (Launch.of(event) for line in streams for event in line.events)
 
 
-def profile_step(
-    launch: Callable[[], object], devices: Sequence[jax.Device]
-) -> dict[str, Any] | None:
-    """Rank 0's CUDA graphs and time by kernel, a step. Every process calls it with its GPUs."""
-    jax.block_until_ready(launch())
+def record(run: Callable[[], object]) -> Any:
+    """The trace of this process while it calls `run`."""
     with tempfile.TemporaryDirectory() as folder:
         with recording(Path(folder)):
-            jax.block_until_ready([launch() for _ in range(_STEPS)])
-        if jax.process_index() != 0:
-            return None
-        data = jax.profiler.ProfileData.from_file(str(newest_trace(Path(folder))))
-    events = (event for plane in data.planes for line in plane.lines for event in line.events)
-    graphs = sum(event.name.startswith("cuGraphLaunch") for event in events)
-    kernels = list(gpu_kernels(data.planes, devices[0]))
-    return {"graphs": graphs / _STEPS / len(devices), "kernels": time_by_kernel(kernels, _STEPS)}
+            run()
+        return jax.profiler.ProfileData.from_file(str(newest_trace(Path(folder))))
+
+
+def count_graph_events(trace: Any) -> tuple[int, int]:
+    """How often a CUDA graph was launched, and how often XLA had to update one first."""
+    names = [event.name for plane in trace.planes for line in plane.lines for event in line.events]
+    launches = sum(name.startswith("cuGraphLaunch") for name in names)
+    return launches, sum(name.startswith("command_buffer::update") for name in names)
+
+
+def profile_step(
+    launch: Callable[[], Launched],
+    read: Callable[[Launched], object],
+    devices: Sequence[jax.Device],
+) -> dict[str, Any]:
+    """Graphs and time by kernel, per step, with each step launched ahead as the engine does.
+
+    Every process calls it with its GPUs. The updates are those of the rank that had most.
+    """
+
+    def run(steps: int) -> None:
+        time_steps((launch() for _ in range(steps)), read)
+        jax.block_until_ready(jax.live_arrays())
+
+    run(_WARM_UP_STEPS)
+    trace = record(lambda: run(_STEPS))
+    launches, updates = count_graph_events(trace)
+    if jax.process_count() > 1:
+        updates = int(multihost_utils.process_allgather(np.int32(updates)).max())
+    kernels = time_by_kernel(list(gpu_kernels(trace.planes, devices[0])), _STEPS)
+    return {
+        "graphs": launches / _STEPS / len(devices),
+        "graph_updates": updates / _STEPS / len(devices),
+        "gpu_ms": sum(kernel["ms"] for kernel in kernels),
+        "kernels": kernels,
+    }
 
 
 def time_by_kernel(kernels: list[Launch], steps: int) -> list[dict[str, Any]]:

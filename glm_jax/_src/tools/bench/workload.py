@@ -7,16 +7,18 @@ import jax
 import numpy as np
 
 from glm_jax._src.core.errors import ConfigError, EngineError
-from glm_jax._src.core.model_config import PAGE_SIZE
+from glm_jax._src.core.model_config import PAGE_SIZE, ModelConfig
 from glm_jax._src.core.plan import Admission, Chunk, PageWrite, StepPlan
 from glm_jax._src.core.sampling_params import SamplingParams
-from glm_jax._src.ops.attention.cache import LayerCache, random_layer_cache
+from glm_jax._src.ops.attention.cache import KVCache, LayerCache, random_layer_cache
 from glm_jax._src.runner.buckets import decode_bucket
-from glm_jax._src.runner.placement import own_copy
 from glm_jax._src.runner.runner import Runner
+from glm_jax._src.runner.stable_program import StableProgram
 from glm_jax._src.step.batch import Bucket, lay_out, pack
-from glm_jax._src.step.step import Output, Probe
-from glm_jax._src.tools.bench.timing import seconds_per_step
+from glm_jax._src.step.step import Finish, Output
+from glm_jax._src.tools.bench.probes import count_experts, stop_at_logits
+from glm_jax._src.tools.bench.timing import seconds_per_launch, seconds_per_step
+from glm_jax._src.weights.placement import own_copy
 
 # One sampled token and three drafts, as GLM-5.x is served.
 VERIFIED_TOKENS = 4
@@ -51,15 +53,15 @@ class Workload:
             )
         fill_caches(runner)
 
-    def forward_executable(self) -> jax.stages.Compiled:
+    def forward_program(self) -> StableProgram:
         stage = self.runner.local_stages[-1]
-        program = self.runner.program(stage, verify_bucket(self.requests), Probe.FORWARD)
+        program = self.runner.program(stage, verify_bucket(self.requests), stop_at_logits)
         return stage.compiled_step(program)
 
     def forward(self) -> Output | None:
         """Launches one verify step on fresh random tokens, from token ids to logits."""
         plan = self._random_chunks(VERIFIED_TOKENS)
-        return self._run(plan, verify_bucket(self.requests), Probe.FORWARD)
+        return self._run(plan, verify_bucket(self.requests), stop_at_logits)
 
     def read(self, output: Output | None) -> None:
         """Waits for a step, and raises if it went wrong."""
@@ -73,6 +75,10 @@ class Workload:
     def time_forward(self, steps: int) -> float:
         self.admit()
         return seconds_per_step(self.forward, self.read, steps)
+
+    def time_launch(self, steps: int) -> float:
+        self.admit()
+        return seconds_per_launch(self.forward, self.read, steps)
 
     def time_iteration(self, steps: int) -> float:
         """Seconds for a whole decode step: verifying, sampling with top-p 0.95 and drafting."""
@@ -101,8 +107,8 @@ class Workload:
             if decoding:
                 self.iterate()
                 plan = StepPlan(decodes=range(self.requests))
-            if (output := self._run(plan, bucket, Probe.EXPERTS)) and output.probed is not None:
-                counts.append(np.asarray(own_copy(output.probed)))
+            if (output := self._run(plan, bucket, count_experts)) and output.extra is not None:
+                counts.append(np.asarray(own_copy(output.extra)))
         return float(np.mean(counts)) if counts else None
 
     def admit(self) -> None:
@@ -127,9 +133,9 @@ class Workload:
             chunks=[Chunk(slot, self.context, self.random_tokens(length), None) for slot in slots]
         )
 
-    def _run(self, plan: StepPlan, bucket: Bucket, probe: Probe | None = None) -> Output | None:
+    def _run(self, plan: StepPlan, bucket: Bucket, finish: Finish | None = None) -> Output | None:
         runs = lay_out(plan, bucket.tokens // bucket.requests)
-        return self.runner.run(bucket, pack(plan, runs, bucket), probe)
+        return self.runner.run(bucket, pack(plan, runs, bucket), finish)
 
 
 def fill_caches(runner: Runner) -> None:
@@ -137,21 +143,22 @@ def fill_caches(runner: Runner) -> None:
     if runner in _filled:
         return
     _filled.add(runner)
+    # A run of pages at a time: a whole layer's random numbers may not fit beside the cache.
+    pages = min(runner.sizes.num_pages, _PAGES_PER_FILL)
     for stage in runner.local_stages:
-        sharding = stage.caches[0].latents.sharding
-        pages = min(runner.sizes.num_pages, _PAGES_PER_FILL)
-
-        # A run of pages at a time: a whole layer's random numbers may not fit beside the cache.
-        @functools.partial(jax.jit, static_argnums=1, donate_argnums=0, out_shardings=sharding)
-        def refill(cache: LayerCache, pages: int, layer: int, first: int) -> LayerCache:
-            key = jax.random.fold_in(jax.random.key(layer), first)
-            like = jax.tree.map(lambda array: array[:pages], cache)
-            write = functools.partial(
-                jax.lax.dynamic_update_slice_in_dim, start_index=first, axis=0
-            )
-            return jax.tree.map(write, cache, random_layer_cache(runner.model_config, like, key))
-
-        for layer in range(len(stage.caches)):
+        for layer in range(len(stage.span.cache_has_indexer)):
             for first in range(0, runner.sizes.num_pages, pages):
-                stage.caches[layer] = refill(stage.caches[layer], pages, layer, first)
-            jax.block_until_ready(stage.caches[layer])
+                stage.cache = _refill(stage.cache, runner.model_config, pages, layer, first)
+        jax.block_until_ready(stage.cache)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2), donate_argnums=0)
+def _refill(cache: KVCache, config: ModelConfig, pages: int, layer: int, first: int) -> KVCache:
+    """A stack with fewer layers, and a run that passes the last page, are written at their end."""
+    key = jax.random.fold_in(jax.random.key(layer), first)
+    like = LayerCache._make(jax.tree.map(lambda stack: stack[0, :pages], cache))
+    return jax.tree.map(
+        lambda stack, run: jax.lax.dynamic_update_slice(stack, run[None], (layer, first, 0, 0)),
+        cache,
+        KVCache._make(random_layer_cache(config, like, key)),
+    )

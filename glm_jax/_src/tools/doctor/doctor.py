@@ -19,18 +19,17 @@ from glm_jax._src import distributed
 from glm_jax._src.core.engine_config import EngineConfig
 from glm_jax._src.core.errors import ConfigError, GlmError, KernelUnavailableError
 from glm_jax._src.ops import native
-from glm_jax._src.ops.backend import Backend
 from glm_jax._src.ops.comm.workspace import Workspace
+from glm_jax._src.ops.kernels import REFERENCE, choose_kernels
 from glm_jax._src.runner.budget import available_bytes, plan_budget
-from glm_jax._src.runner.kernel_choice import choose_backend
 from glm_jax._src.runner.layout import Layout
-from glm_jax._src.runner.placement import AXIS
 from glm_jax._src.tools.doctor import kernel_checks
 from glm_jax._src.tools.doctor.exchange_checks import (
     ERROR_LIMIT,
     ExchangeChecks,
     from_all_processes,
 )
+from glm_jax._src.weights.placement import AXIS
 
 _STRESS_SECONDS = 3.0
 _WAIT_SECONDS = 20.0
@@ -136,11 +135,12 @@ class Doctor:
         return [Finding(Status.OK, "model", detail)]
 
     def kernels(self) -> list[Finding]:
+        layout, device = self._layout, self._devices.flat[0]
         try:
-            backend = choose_backend(self._layout, self._devices.flat[0].platform)
+            kernels = choose_kernels(layout.model, layout.ranks, layout.dtype, device.platform)
         except KernelUnavailableError:
             return [Finding(Status.SKIPPED, "model kernels", "this build has none")]
-        if backend is not Backend.CUDA:
+        if kernels is REFERENCE:
             detail = "on CPU, and in float32, the model runs on the references themselves"
             return [Finding(Status.SKIPPED, "model kernels", detail)]
         checks = kernel_checks.block_checks(self._layout)

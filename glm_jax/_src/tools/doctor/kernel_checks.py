@@ -12,12 +12,12 @@ import numpy as np
 from glm_jax._src.core.model_config import PAGE_SIZE
 from glm_jax._src.model.attention import Attention
 from glm_jax._src.model.mlp import DenseMLP, MoE
-from glm_jax._src.model.vocabulary import Head
 from glm_jax._src.ops.attention import cache as paged_cache
-from glm_jax._src.ops.backend import Backend
-from glm_jax._src.ops.linear import linear
+from glm_jax._src.ops.kernels import PORTABLE, REFERENCE, Kernels
 from glm_jax._src.runner.layout import Layout
+from glm_jax._src.weights import description
 from glm_jax._src.weights.dummy import DummySource
+from glm_jax._src.weights.store import read_unstacked
 
 # Above 128 tokens the prefill kernels take over from the decode ones.
 _DECODE_TOKENS, _PREFILL_TOKENS = 4, 192
@@ -68,33 +68,41 @@ def _inputs(source: DummySource, tokens: int) -> np.ndarray:
     return np.random.default_rng(tokens).standard_normal(shape).astype(source.dtype)
 
 
+def _block(kind: Any, groups: list[description.Group], source: DummySource) -> Any:
+    return kind(source.config, read_unstacked(source.config, groups, source))
+
+
 def _both(function: Callable[..., Any], *arguments: Any) -> list[Any]:
     """The results with the kernels, then with the references."""
     return [
-        jax.device_get(jax.jit(functools.partial(function, backend=backend))(*arguments))
-        for backend in (Backend.CUDA, Backend.REFERENCE)
+        jax.device_get(jax.jit(functools.partial(function, kernels=kernels))(*arguments))
+        for kernels in (PORTABLE, REFERENCE)
     ]
 
 
 def _projection(source: DummySource) -> dict[str, Deviation]:
-    weight = Head(source.config, source).weight[...]
-    results = _both(linear, _inputs(source, _DECODE_TOKENS), weight)
+    def run(x: jax.Array, weight: jax.Array, kernels: Kernels) -> jax.Array:
+        return kernels.linear(x, weight)
+
+    weights = read_unstacked(source.config, description.head_groups(source.config), source)
+    results = _both(run, _inputs(source, _DECODE_TOKENS), weights["head"])
     return {"output": Deviation(_worst_row(*results), _LIMIT)}
 
 
 def _dense_mlp(source: DummySource) -> dict[str, Deviation]:
-    block = DenseMLP(source.config, source)
+    block = _block(DenseMLP, description.dense_mlp_groups(source.config, "mlp"), source)
     results = _both(DenseMLP.__call__, block, _inputs(source, _DECODE_TOKENS))
     return {"output": Deviation(_worst_row(*results), _LIMIT)}
 
 
 def _moe(source: DummySource, tokens: int) -> dict[str, Deviation]:
-    def run(block: MoE, x: jax.Array, backend: Backend) -> Any:
+    def run(block: MoE, x: jax.Array, kernels: Kernels) -> Any:
         valid = jnp.ones(tokens, bool)
-        output = block(x, valid, defer=False, backend=backend)
-        return output.routed, output.shared_output, block.route(x, valid, backend)[0]
+        output = block(x, valid, defer=False, kernels=kernels)
+        return output.routed, output.shared_output, kernels.route(x, valid, block.router)[0]
 
-    kernel, reference = _both(run, MoE(source.config, source), _inputs(source, tokens))
+    block = _block(MoE, description.moe_groups(source.config, "mlp"), source)
+    kernel, reference = _both(run, block, _inputs(source, tokens))
     same_experts = np.all(np.sort(kernel[2]) == np.sort(reference[2]), axis=1)
     # A near tie may send one token to another expert. If all differ, all count.
     rows = same_experts | ~same_experts.any()
@@ -121,10 +129,10 @@ def _attention(source: DummySource, kv_dtype: str, count: int) -> dict[str, Devi
     def run(block: Attention, x: jax.Array, tokens: paged_cache.TokenBatch) -> Any:
         shapes = paged_cache.layer_cache_shapes(config, pages, kv_dtype, has_indexer=True)
         cache = paged_cache.random_layer_cache(config, shapes, jax.random.key(0, impl="rbg"))
-        output, written, topk_indices = block(x, cache, tokens, None, backend=Backend.CUDA)
-        _, due, due_selection = block(x, cache, tokens, None, backend=Backend.REFERENCE)
+        output, written, topk_indices = block(x, cache, tokens, None, kernels=PORTABLE)
+        _, due, due_selection = block(x, cache, tokens, None, kernels=REFERENCE)
         # With the kernel's selection, so that near ties in the indexer do not blur this.
-        due_output, _, _ = block(x, cache, tokens, topk_indices, backend=Backend.REFERENCE)
+        due_output, _, _ = block(x, cache, tokens, topk_indices, kernels=REFERENCE)
 
         def new_rows(stored: Any, width: int) -> jax.Array:
             return paged_cache.decode_rows(stored.reshape(-1, stored.shape[-1])[rows], width)
@@ -133,7 +141,7 @@ def _attention(source: DummySource, kv_dtype: str, count: int) -> dict[str, Devi
         caches = [[new_rows(*pair) for pair in zip(each, widths)] for each in (written, due)]
         return (output, due_output), *zip(*caches), (topk_indices, due_selection)
 
-    block = Attention(config, source, has_indexer=True)
+    block = _block(Attention, description.attention_groups(config, "self_attn", True), source)
     outputs, latents, keys, selections = jax.device_get(run(block, _inputs(source, count), tokens))
     missed = max(np.isin(due, picked, invert=True).mean() for picked, due in zip(*selections))
     limit = _FP8_LIMIT if kv_dtype == "fp8" else _LIMIT

@@ -1,5 +1,6 @@
 """`glm-jax profile`: the same decode step fused, unfused, and with XLA's own all-reduce."""
 
+import contextlib
 import dataclasses
 import logging
 from pathlib import Path
@@ -12,11 +13,11 @@ from glm_jax._src import distributed
 from glm_jax._src.core.engine_config import EngineConfig
 from glm_jax._src.core.errors import ConfigError
 from glm_jax._src.ops.comm.workspace import max_deferred_tokens
-from glm_jax._src.runner.placement import own_copy
 from glm_jax._src.runner.runner import Runner
-from glm_jax._src.step.step import Output, Probe
+from glm_jax._src.step.step import Output
 from glm_jax._src.tools.bench import forward
 from glm_jax._src.tools.bench.forward import Point
+from glm_jax._src.tools.bench.probes import stop_at_logits
 from glm_jax._src.tools.bench.report import write_report
 from glm_jax._src.tools.bench.timing import time_in_turns
 from glm_jax._src.tools.bench.tracing import newest_trace, recording
@@ -25,6 +26,7 @@ from glm_jax._src.tools.profile import tail_summary as trace
 from glm_jax._src.tools.profile.comparison import ROUNDS, Comparison, Estimate, Variant
 from glm_jax._src.tools.profile.hlo_schedule import read_schedule
 from glm_jax._src.tools.profile.page import render_page
+from glm_jax._src.weights.placement import own_copy
 
 logger = logging.getLogger(__name__)
 
@@ -130,10 +132,11 @@ def _setting(runner: Runner) -> str:
 
 
 def _compile(runner: Runner, points: list[Point]) -> None:
+    runner.graphs_hold_collectives = True
     for name, settings in _VARIANTS.items():
         logger.info("compiling the %s step", name)
         runner.reconfigure(**settings)
-        runner.compile({(verify_bucket(point.requests), Probe.FORWARD) for point in points})
+        runner.compile({(verify_bucket(point.requests), stop_at_logits) for point in points})
 
 
 def _compare(runner: Runner, point: Point, output: Path, rounds: int) -> Comparison | None:
@@ -150,7 +153,7 @@ def _compare(runner: Runner, point: Point, output: Path, rounds: int) -> Compari
     variants = {}
     for name, folder in folders.items():
         runner.reconfigure(**_VARIANTS[name])
-        executable = Workload(runner, *point).forward_executable()
+        executable = Workload(runner, *point).forward_program().compiled
         memory: Any = executable.memory_analysis()
         results = memory.output_size_in_bytes - memory.alias_size_in_bytes
         newest = newest_trace(output / folder)
@@ -189,7 +192,8 @@ def _trace(runner: Runner, point: Point, name: str, folder: Path) -> list[np.nda
     workload = Workload(runner, *point)
     workload.admit()
     jax.block_until_ready(workload.forward())
-    with recording(folder, perfetto=True):
+    on_rank_0 = jax.process_index() == 0
+    with recording(folder, perfetto=True) if on_rank_0 else contextlib.nullcontext():
         outputs = [jax.block_until_ready(workload.forward()) for _ in range(_TRACED_STEPS)]
     runner.check()
     return [np.asarray(own_copy(output.sampled))[:, 2:] for output in outputs if output]

@@ -1,41 +1,13 @@
-"""Global arrays out of ranks' own arrays, and moving them between pipeline stages.
-
-Modules and steps only ever see one rank's shapes. An array that differs between ranks is the
-ranks' arrays laid end to end on axis 0 (`PER_RANK`), whatever the axis on which it was split. So
-no table of partition specs exists, and a rank may repack its slice as its kernels like.
-"""
+"""Moves arrays between pipeline stages."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-AXIS = "tp"
-PER_RANK = PartitionSpec(AXIS)
-REPLICATED = PartitionSpec()
-
-
-def abstract_shapes(shapes: Any, mesh: Mesh, spec: PartitionSpec) -> Any:
-    """The global shapes and shardings of arrays that have `shapes` on each rank."""
-
-    def widen(leaf: Any) -> jax.ShapeDtypeStruct:
-        shape = (mesh.size * leaf.shape[0], *leaf.shape[1:]) if spec == PER_RANK else leaf.shape
-        return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=NamedSharding(mesh, spec))
-
-    return jax.tree.map(widen, shapes)
-
-
-def assemble(like: jax.ShapeDtypeStruct, own: Sequence[jax.Array]) -> jax.Array:
-    """A global array from those of this process's devices, without a copy."""
-    return jax.make_array_from_single_device_arrays(like.shape, like.sharding, list(own))
-
-
-def own_copy(array: jax.Array) -> jax.Array:
-    """This process's first copy of a replicated array."""
-    return array.addressable_data(0)
+from glm_jax._src.weights.placement import AXIS, assemble
 
 
 def relay(arrays: Any, like: Any, source: Mesh, target: Mesh) -> Any:

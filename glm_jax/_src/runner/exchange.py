@@ -1,30 +1,18 @@
-"""Chooses the kernels and the exchange that a stage will use, and says so."""
+"""Opens the exchange that a stage will use, and says what will run."""
 
 import logging
 
-import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from glm_jax._src.core.engine_config import EngineConfig
 from glm_jax._src.core.errors import KernelUnavailableError
 from glm_jax._src.model.execution import Execution
-from glm_jax._src.ops import native
-from glm_jax._src.ops.attention import kernels
-from glm_jax._src.ops.backend import Backend
 from glm_jax._src.ops.comm.allreduce_norm import max_deferred_tokens
-from glm_jax._src.ops.comm.workspace import Workspace
+from glm_jax._src.ops.comm.workspace import ReusableWorkspace, Workspace
 from glm_jax._src.runner.layout import Layout
-from glm_jax._src.runner.placement import AXIS
+from glm_jax._src.weights.placement import AXIS
 
 logger = logging.getLogger(__name__)
-
-
-def choose_backend(layout: Layout, platform: str) -> Backend:
-    if platform != "gpu" or layout.dtype == jnp.float32:
-        return Backend.REFERENCE
-    native.require_cuda("running in BF16 on a GPU")
-    kernels.check_supported(layout.model, layout.model.num_attention_heads // layout.ranks)
-    return Backend.CUDA
 
 
 def open_workspace(config: EngineConfig, layout: Layout, mesh: Mesh) -> Workspace | None:
@@ -32,7 +20,9 @@ def open_workspace(config: EngineConfig, layout: Layout, mesh: Mesh) -> Workspac
         return None
     loopback_ranks = layout.ranks if config.single_rank else None
     try:
-        return Workspace(mesh, AXIS, layout.model.hidden_size, loopback_ranks=loopback_ranks)
+        return ReusableWorkspace(
+            mesh, AXIS, layout.model.hidden_size, loopback_ranks=loopback_ranks
+        )
     except KernelUnavailableError as error:
         if config.moe_finalize == "fused":
             raise KernelUnavailableError(f"--moe-finalize fused cannot run: {error}") from None
@@ -41,7 +31,6 @@ def open_workspace(config: EngineConfig, layout: Layout, mesh: Mesh) -> Workspac
 
 
 def describe(execution: Execution) -> str:
-    kernels = "CUDA kernels" if execution.backend is Backend.CUDA else "jax.numpy references"
     bound = max_deferred_tokens(execution.workspace)
     if not bound:
         tail = "finalize, all-reduce and norm by XLA"
@@ -49,4 +38,4 @@ def describe(execution: Execution) -> str:
         tail = f"fused into one custom call up to {bound} tokens"
     else:
         tail = f"unfused: finalize by XLA, then our all-reduce and norm up to {bound} tokens"
-    return f"attention and experts: {kernels}; MoE tail: {tail}"
+    return f"attention and experts: {execution.kernels}; MoE tail: {tail}"

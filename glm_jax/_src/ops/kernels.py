@@ -1,0 +1,63 @@
+"""Which implementation of each op runs. The choice is made once, at start, and logged."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from glm_jax._src.core.model_config import ModelConfig
+from glm_jax._src.ops import linear, native
+from glm_jax._src.ops.attention import kernels as attention_kernels
+from glm_jax._src.ops.attention import reference as attention_reference
+from glm_jax._src.ops.attention.block import AttentionStages
+from glm_jax._src.ops.moe import experts, router
+from glm_jax._src.ops.moe.output import UnfinalizedMoEOutput
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernels:
+    """One function an op, with the signature of its reference. None falls back to another set."""
+
+    name: str
+    linear: Callable[..., jax.Array]
+    gated_mlp: Callable[..., jax.Array]
+    attention: AttentionStages
+    route: Callable[..., tuple[jax.Array, jax.Array]]
+    routed_experts: Callable[..., tuple[jax.Array, jax.Array]]
+    moe_block: Callable[..., tuple[UnfinalizedMoEOutput, jax.Array]]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+REFERENCE = Kernels(
+    name="jax.numpy references",
+    linear=linear.linear_reference,
+    gated_mlp=linear.gated_mlp_reference,
+    attention=attention_reference.STAGES,
+    route=router.route_reference,
+    routed_experts=experts.routed_experts_reference,
+    moe_block=experts.moe_block_reference,
+)
+
+# They build for every target. A kernel for one architecture replaces its field in a copy.
+PORTABLE = Kernels(
+    name="CUDA kernels",
+    linear=linear.linear_cuda,
+    gated_mlp=linear.gated_mlp_cuda,
+    attention=attention_kernels.STAGES,
+    route=router.route_cuda,
+    routed_experts=experts.routed_experts_cuda,
+    moe_block=experts.moe_block_cuda,
+)
+
+
+def choose_kernels(config: ModelConfig, ranks: int, dtype: DTypeLike, platform: str) -> Kernels:
+    """Raises KernelUnavailableError if the device calls for kernels that cannot run this model."""
+    if platform != "gpu" or dtype == jnp.float32:
+        return REFERENCE
+    native.require_cuda("running in BF16 on a GPU")
+    attention_kernels.check_supported(config, config.num_attention_heads // ranks)
+    return PORTABLE

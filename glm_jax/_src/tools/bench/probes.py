@@ -1,0 +1,34 @@
+"""Other ends for the step, in place of sampling and drafting."""
+
+import jax.numpy as jnp
+
+from glm_jax._src.model.decoder import Decoder
+from glm_jax._src.model.mlp import MoE
+from glm_jax._src.step.step import Forward, Output, Program, State
+
+
+def stop_at_logits(
+    program: Program, model: Decoder, state: State, forward: Forward
+) -> tuple[State, Output]:
+    """Reports each row's best token in place of a sample."""
+    logits = model.head(forward.hidden, program.execution)
+    logits = logits.reshape(program.bucket.requests, -1, logits.shape[-1])
+    finite = jnp.isfinite(logits).all((1, 2))
+    return state, Output(jnp.column_stack([forward.batch.row_counts, finite, logits.argmax(-1)]))
+
+
+def count_experts(
+    program: Program, model: Decoder, state: State, forward: Forward
+) -> tuple[State, Output]:
+    """As `stop_at_logits`. Its `extra` is how many distinct experts each MoE layer picked."""
+    state, output = stop_at_logits(program, model, state, forward)
+    valid, route = forward.batch.tokens.positions >= 0, program.execution.kernels.route
+    picks = jnp.stack(
+        [
+            route(forward.decoded.mlp_inputs[number], valid, layer.mlp.router)[0].ravel()
+            for number, layer in zip(model.span.layers, model.layers, strict=True)
+            if isinstance(layer.mlp, MoE)
+        ]
+    )
+    experts = jnp.arange(model.span.config.n_routed_experts)
+    return state, output._replace(extra=(picks[..., None] == experts).any(1).sum(1))
