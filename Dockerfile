@@ -2,7 +2,8 @@
 FROM python:3.12-bookworm
 COPY . /src
 WORKDIR /src
-RUN GLM_JAX_CUDA=ON PIP_NO_CACHE_DIR=1 pip install ".[cuda13]"
+ENV PIP_NO_CACHE_DIR=1
+RUN GLM_JAX_CUDA=ON pip install ".[cuda13]"
 WORKDIR /
 # Downloaded weights and compiled programs.
 ENV XDG_CACHE_HOME=/cache NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -1,4 +1,4 @@
-"""Loads a running server with good, bad and abandoned requests, and checks that it loses nothing.
+"""Loads a running server with good, bad, abandoned and greedy requests, and checks for losses.
 
     python scripts/soak_server.py http://127.0.0.1:8000 --minutes 30 --clients 64
 
@@ -10,16 +10,19 @@ import argparse
 import asyncio
 import collections
 import contextlib
+import itertools
 import json
 import os
 import random
 import statistics
 import time
+from collections.abc import Awaitable
 from pathlib import Path
 from typing import Any
 
 import aiohttp
-from prometheus_client.parser import text_string_to_metric_families
+from serving import greedy_clients
+from serving.greedy_clients import Fault, read_metrics
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
@@ -28,6 +31,8 @@ MUST_END_AT_ZERO = (
     "vllm:num_requests_waiting",
     "vllm:kv_cache_usage_perc",
     "glm_jax:open_sequences",
+    "glm_jax:upload_bytes",
+    "glm_jax:backlog_bytes",
 )
 MAX_MEMORY_GROWTH = 0.03
 # The last aborts take a step or two.
@@ -50,10 +55,6 @@ BAD_REQUESTS = [
     (RESPONSES, b'{"input": "a", "previous_response_id": "resp_1"}'),
     (RESPONSES, b'{"input": [{"type": "function_call", "arguments": "{"}]}'),
 ]
-
-
-class Fault(Exception):
-    """The server did something wrong."""
 
 
 def good_request(rng: random.Random, max_tokens: int) -> tuple[str, dict[str, Any]]:
@@ -131,27 +132,42 @@ async def abandon(session: aiohttp.ClientSession, rng: random.Random) -> None:
                 response.close()
 
 
+async def attempt(name: str, action: Awaitable[Any], tally: dict[str, Any]) -> None:
+    try:
+        await action
+        tally["requests"][name] += 1
+    except (Fault, aiohttp.ClientError, OSError) as error:
+        tally["faults"][f"{name}: {type(error).__name__}: {error}"] += 1
+        await asyncio.sleep(0.5)
+
+
 async def run_client(
-    session: aiohttp.ClientSession, seed: int, deadline: float, tally: dict[str, Any]
+    session: aiohttp.ClientSession, seed: int, deadline: float, pause: float, tally: dict[str, Any]
 ) -> None:
     rng = random.Random(seed)
     while time.monotonic() < deadline:
         [action] = rng.choices([send_good, abandon, send_bad], [6, 2, 2])
-        try:
-            await action(session, rng)
-            tally["requests"][action.__name__] += 1
-        except (Fault, aiohttp.ClientError, TimeoutError) as error:
-            tally["faults"][f"{type(error).__name__}: {error}"] += 1
-            await asyncio.sleep(0.5)
+        await attempt(action.__name__, action(session, rng), tally)
+        await asyncio.sleep(rng.uniform(0, 2 * pause))
 
 
-async def read_metrics(session: aiohttp.ClientSession) -> dict[str, float]:
-    async with session.get("/metrics", raise_for_status=True) as response:
-        families = text_string_to_metric_families(await response.text())
-    return {sample.name: sample.value for family in families for sample in family.samples}
+async def run_greedy(
+    target: greedy_clients.Target,
+    clients: list[Any],
+    deadline: float,
+    pause: float,
+    tally: dict[str, Any],
+) -> None:
+    for client in itertools.cycle(clients):
+        if time.monotonic() >= deadline:
+            return
+        await attempt(client.__name__, client(target), tally)
+        await asyncio.sleep(pause)
 
 
-async def soak(url: str, seconds: float, num_clients: int) -> dict[str, Any]:
+async def soak(
+    url: str, seconds: float, num_clients: int, *, pause: float = 0, greedy_scale: float = 0
+) -> dict[str, Any]:
     tally: dict[str, Any] = {"requests": collections.Counter(), "faults": collections.Counter()}
     async with aiohttp.ClientSession(
         url,
@@ -160,11 +176,20 @@ async def soak(url: str, seconds: float, num_clients: int) -> dict[str, Any]:
         headers={"Authorization": f"Bearer {os.environ.get('OPENAI_API_KEY', '')}"},
     ) as session:
         deadline, memory = time.monotonic() + seconds, []
-        clients = asyncio.gather(
-            *(run_client(session, i, deadline, tally) for i in range(num_clients))
-        )
+        jobs = [run_client(session, i, deadline, pause, tally) for i in range(num_clients)]
+        if greedy_scale:
+            # Held for longer than the server's patience. The quiet ones take turns of their own.
+            target = greedy_clients.Target(url, session, random.Random(0), greedy_scale, 90)
+            quiet = [greedy_clients.silent_connections, greedy_clients.unfinished_uploads]
+            loud = [client for client in greedy_clients.CLIENTS if client not in quiet]
+            for group in (loud, quiet[:1], quiet[1:]):
+                jobs.append(run_greedy(target, group, deadline, pause, tally))
+        clients = asyncio.gather(*jobs)
         while time.monotonic() < deadline:
-            memory.append((await read_metrics(session))["process_resident_memory_bytes"] / 2**20)
+            metrics = await read_metrics(session)
+            # Uploads come and go by the tens of MiB, and are checked apart.
+            resident = metrics["process_resident_memory_bytes"] - metrics["glm_jax:upload_bytes"]
+            memory.append(resident / 2**20)
             await asyncio.sleep(seconds / 60)
         await clients
         for _ in range(100):
@@ -197,10 +222,22 @@ def main() -> None:
     parser.add_argument("url")
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--pause", type=float, default=0, help="mean seconds between requests")
+    parser.add_argument(
+        "--greedy-scale", type=float, default=0, help="mix in the greedy clients; 1 is full size"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE")
     args = parser.parse_args()
     try:
-        result = asyncio.run(soak(args.url, args.minutes * 60, args.clients))
+        result = asyncio.run(
+            soak(
+                args.url,
+                args.minutes * 60,
+                args.clients,
+                pause=args.pause,
+                greedy_scale=args.greedy_scale,
+            )
+        )
     except aiohttp.ClientError as error:
         raise SystemExit(f"The server at {args.url} does not answer: {error}") from None
     print(json.dumps(result, indent=2))

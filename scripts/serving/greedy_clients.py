@@ -61,7 +61,7 @@ async def read_metrics(session: aiohttp.ClientSession) -> dict[str, float]:
 async def unread_batches(target: Target) -> str:
     """Two streams of 1,056 sequences in all, which are not read until they have ended."""
     bodies = [
-        {"prompt": ["a"] * target.size(32), "max_tokens": await target.fit(2000)},
+        {"prompt": ["a"] * 32, "max_tokens": await target.fit(target.size(2000))},
         {"prompt": ["a"] * target.size(1024), "max_tokens": 64},
     ]
     return await _read_late(target, bodies)

@@ -33,7 +33,7 @@ class _Pending:
 
 
 class StandIn:
-    offload = None
+    offload, buckets = None, ()
     sizes = Sizes(_CONTEXT, _SEQUENCES, _STEP_TOKENS, _TOKENS_PER_STEP, 8 * _CONTEXT // 64)
 
     def __init__(self) -> None:

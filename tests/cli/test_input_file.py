@@ -2,8 +2,12 @@
 
 import pytest
 
+from glm_jax._src.cli import prompts
 from glm_jax._src.cli.input_file import read_inputs
+from glm_jax._src.core.engine_config import EngineConfig
 from glm_jax._src.core.errors import RequestError
+from glm_jax._src.core.sampling_params import SamplingParams
+from glm_jax._src.engine.input_processor import InputProcessor
 
 FIRST, SECOND = '{"prompt": "é\u2028x"}', '{"prompt": [1, 2]}'
 
@@ -53,3 +57,18 @@ def test_a_file_of_blank_lines_is_not_a_silent_success(tmp_path):
 def test_a_null_field_counts_as_left_out(tmp_path):
     (line,) = read(tmp_path, b'{"prompt": "x", "messages": null, "max_tokens": null}')
     assert line.fields == {"prompt": "x"}
+
+
+def test_whole_numbers_may_be_written_as_pandas_writes_them(tmp_path):
+    def prepare(line):
+        config = EngineConfig()
+        return prompts.prepare(
+            read(tmp_path, line), SamplingParams(), config, InputProcessor(config)
+        )
+
+    [task] = prepare(b'{"prompt": [5.0, 6], "max_tokens": 20.0, "top_k": 3.0, "seed": 1e3}')
+    assert task.prompt.token_ids == [5, 6]
+    assert task.params == SamplingParams(max_tokens=20, top_k=3, seed=1000)
+    for bad in (b'"max_tokens": 20.5', b'"seed": 1e17'):
+        with pytest.raises(RequestError, match="line 1"):
+            prepare(b'{"prompt": "a", %s}' % bad)

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 
 import httpx
 import psutil
@@ -11,7 +12,12 @@ from serving.process import running_server
 from tests.support.chat_files import REPOSITORY
 from tests.support.scripted_server import wait_until
 
-SERVE = [sys.executable, "-m", "tests.support.scripted_runner", "serve"]
+IMPATIENT = (
+    "import runpy; from glm_jax._src.distributed import leader\n"
+    "leader.SILENCE_SECONDS = leader.LOADING_SILENCE_SECONDS = 5\n"
+    "runpy.run_module('tests.support.scripted_runner', run_name='__main__')"
+)
+SERVE = [sys.executable, "-c", IMPATIENT, "serve"]
 
 
 @pytest.fixture
@@ -50,3 +56,13 @@ def test_killed_rank_fails_the_stream_and_the_process(job, tmp_path):
     assert "rank 1" in last_event(server, 4000, rank.kill)["error"]["message"]
     assert server.process.wait(60) != 0
     assert "rank 1" in (tmp_path / "log").read_text()
+
+
+def test_suspended_rank_of_an_idle_server_is_named_and_killed(job, tmp_path):
+    server, rank = job
+    rank.suspend()
+    with httpx.Client(base_url=server.url, trust_env=False, verify=False) as http:
+        wait_until(lambda: time.sleep(0.1) or http.get("/health").status_code == 503, 60)
+    assert server.process.wait(60) == 1
+    last = (tmp_path / "log").read_text().splitlines()[-1]
+    assert last.startswith("glm-jax: error: rank 1 stopped answering")

@@ -1,3 +1,6 @@
+import itertools
+import sys
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -54,3 +57,16 @@ def test_stop_string_before_min_tokens_is_ignored(tokenizer):
 
 def test_special_tokens_are_skipped_but_tags_are_not(tokenizer):
     assert run(tokenizer, "a<|user|></think>")[0] == "a</think>"
+
+
+def test_work_for_stop_strings_that_nearly_match_does_not_grow_with_their_length(tokenizer):
+    def num_calls(half):
+        stop, calls = [f"{half}{i:02}{half}" for i in range(64)], itertools.count()
+        sys.setprofile(lambda *event: next(calls))
+        try:
+            assert run(tokenizer, "a" * 1500, stop)[0] == "a" * 1500
+        finally:
+            sys.setprofile(None)
+        return next(calls)
+
+    assert num_calls("a" * 511) < 1.5 * num_calls("a") < 100 * 1500

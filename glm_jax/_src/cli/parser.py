@@ -28,6 +28,7 @@ class Parser(argparse.ArgumentParser):
         return self._option_string_actions.get(flag)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self._source = ""
         args = list(self._respell(sys.argv[1:] if args is None else args))
         parsed, unknown = super().parse_known_args(args, namespace)
         if path := getattr(parsed, "config_file", None):

@@ -30,7 +30,7 @@ _STOP_SECONDS = 60.0
 # Without a heartbeat for this long, a rank is lost. A native call can hold up the beats, above all
 # during loading. Both are below the 100 s after which jax aborts every rank.
 SILENCE_SECONDS = 30.0
-_LOADING_SILENCE_SECONDS = 80.0
+LOADING_SILENCE_SECONDS = 80.0
 _SILENT = b"silent"
 
 
@@ -148,7 +148,7 @@ class Followers:
         running = {channel: rank for rank, channel in self._channels.items()}
         events: dict[int, tuple[Message | None, bytes]] = {}
         settled = float("inf")
-        patience = dict.fromkeys(running, _LOADING_SILENCE_SECONDS)
+        patience = dict.fromkeys(running, LOADING_SILENCE_SECONDS)
         while running and (now := time.monotonic()) < min(settled, self._stop_by):
             ready: list[Any] = wait(list(running), min(settled - now, 1.0))  # type: ignore[arg-type]
             # A pause of this process is not the others' silence.
@@ -163,7 +163,7 @@ class Followers:
                     kind, body = None, _SILENT
                 if kind is Message.HEARTBEAT:
                     loaded = json.loads(body)
-                    patience[channel] = SILENCE_SECONDS if loaded else _LOADING_SILENCE_SECONDS
+                    patience[channel] = SILENCE_SECONDS if loaded else LOADING_SILENCE_SECONDS
                     continue
                 rank = running.pop(channel)
                 if kind is not Message.FINISHED:

@@ -5,6 +5,7 @@ import string
 import time
 import uuid
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -17,6 +18,8 @@ logger = logging.getLogger(__name__)
 # nginx's status for a client that left before its reply began.
 _CLIENT_LEFT = 499
 _SAFE = string.punctuation.translate(str.maketrans("", "", "\"'\\"))
+# A write to a busy disk can take seconds, which the event loop must not wait for.
+_LOG_THREAD = ThreadPoolExecutor(1, "access-log")
 
 
 def note(scope: Scope, **fields: object) -> None:
@@ -55,7 +58,8 @@ def log_access(
             count(scope, status, seconds)
             if not config.disable_uvicorn_access_log and scope["path"] not in unlogged:
                 fields |= {"error": connection.cut_reason} if connection.cut_reason else {}
-                logger.info(
+                _LOG_THREAD.submit(
+                    logger.info,
                     "%s %s %d id=%s client=%s%s total=%.3fs",
                     _harmless(scope["method"]),
                     _harmless(scope["path"]),
