@@ -87,7 +87,7 @@ def test_unread_stream_frees_its_place_when_it_ends_and_loses_nothing(start_serv
         json.dumps(e["choices"][0]["delta"] if "choices" in e else e.get("delta")) for e in events
     )
     # Chat completions carry reasoning under two names.
-    assert sum(delta.count("q") for delta in deltas) in (2000, 4000)
+    assert sum(delta.count("z") for delta in deltas) in (2000, 4000)
     wait_until(lambda: not server.server.service.backlog.used)
 
 

@@ -31,7 +31,7 @@ class Parser(argparse.ArgumentParser):
         self._source = ""
         args = list(self._respell(sys.argv[1:] if args is None else args))
         parsed, unknown = super().parse_known_args(args, namespace)
-        if path := getattr(parsed, "config_file", None):
+        if self.action_of("--config") and (path := parsed.config_file):
             # The file goes first, so that the command line wins.
             self._source = f"{path}: "
             from_file, _ = super().parse_known_args(list(self._read_file(path)))
