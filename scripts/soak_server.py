@@ -192,9 +192,11 @@ async def soak(
             memory.append(resident / 2**20)
             await asyncio.sleep(seconds / 60)
         await clients
-        for _ in range(100):
+        deadline = time.monotonic() + SETTLE_SECONDS
+        while True:
             metrics = await read_metrics(session)
-            if not (held := [name for name in MUST_END_AT_ZERO if metrics[name]]):
+            held = [name for name in MUST_END_AT_ZERO if metrics[name]]
+            if not held or time.monotonic() > deadline:
                 break
             await asyncio.sleep(SETTLE_SECONDS / 100)
 

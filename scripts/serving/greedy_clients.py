@@ -54,7 +54,8 @@ class Target:
 
 async def read_metrics(session: aiohttp.ClientSession) -> dict[str, float]:
     async with session.get("/metrics", raise_for_status=True) as response:
-        families = text_string_to_metric_families(await response.text())
+        lines = [line for line in (await response.text()).splitlines() if "_bucket{" not in line]
+    families = text_string_to_metric_families("\n".join(lines))
     return {sample.name: sample.value for family in families for sample in family.samples}
 
 

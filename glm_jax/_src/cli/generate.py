@@ -6,6 +6,7 @@ import argparse
 import dataclasses
 import json
 import logging
+import sys
 from typing import TYPE_CHECKING, Any
 
 from glm_jax._src import distributed
@@ -117,7 +118,7 @@ def _print_batch(llm: LLM, tasks: list[Task], as_json: bool) -> None:
     results = llm.generate(
         [task.prompt for task in tasks],
         [task.params for task in tasks],
-        use_tqdm=logger.isEnabledFor(logging.INFO),
+        use_tqdm=logger.isEnabledFor(logging.INFO) and sys.stderr.isatty(),
     )
     if as_json:
         print("\n".join(json.dumps(_record(result)) for result in results))

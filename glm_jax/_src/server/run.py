@@ -60,11 +60,11 @@ def serve(
     if os.getpid() == 1:  # A container's first process ignores a signal that has no handler.
         signal.signal(signal.SIGTERM, lambda number, frame: os._exit(128 + number))
     with listening(server) as http:
+        logger.info("Listening on %s. Requests wait until the model has loaded.", http.url)
         from glm_jax._src.engine.engine import Engine
         from glm_jax._src.engine.input_processor import InputProcessor
         from glm_jax._src.server.service import load_template
 
-        logger.info("Listening on %s. Requests wait until the model has loaded.", http.url)
         inputs = InputProcessor(config)
         check_folder(inputs.folder)
         load_template(inputs, server)

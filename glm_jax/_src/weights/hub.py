@@ -9,6 +9,7 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import errors, utils
 
+from glm_jax._src.core import progress
 from glm_jax._src.core.errors import CheckpointError
 from glm_jax._src.weights.headers import INDEX_FILE, ShardFolder
 
@@ -78,7 +79,8 @@ class HubFolder(ShardFolder):
 
     def fetch(self, shards: Sequence[str]) -> None:
         if absent := [shard for shard in shards if not (self.path / shard).is_file()]:
-            self._download(self.commit, absent)
+            with progress.phase(f"Downloading {len(absent)} shards of {self._repo_id}"):
+                self._download(self.commit, absent)
 
     @functools.cached_property
     def _remote_files(self) -> set[str]:
