@@ -207,3 +207,65 @@ def test_schemathesis_finds_no_500(server, path):
     check()
     assert 400 in statuses
     wait_until(server.is_idle)
+
+
+SCHEMA = {"type": "object", "properties": {"k": {"type": "string"}}}
+TEXT = {"type": "text", "text": "a"}
+RESULTS = [
+    {"type": "document", "title": "t", "source": {"type": "content", "content": [TEXT]}},
+    {"type": "search_result", "source": "s", "content": [TEXT]},
+    {"type": "tool_reference", "tool_name": "f"},
+]
+REPLY = [{"type": "thinking", "thinking": "a"}, {"type": "tool_use", "name": "f", "input": {}}]
+FULL_BODIES = {
+    "/v1/messages": {
+        "max_tokens": 1,
+        "system": [TEXT],
+        "messages": [
+            {"role": "assistant", "content": REPLY},
+            {"role": "user", "content": [{"type": "tool_result", "content": RESULTS}]},
+        ],
+        "tools": [{"name": "f", "input_schema": SCHEMA, "strict": True}],
+        "tool_choice": {"type": "tool", "name": "f"},
+        "output_config": {"effort": "high", "format": {"type": "json_schema", "schema": SCHEMA}},
+        "context_management": {"edits": [{"type": "clear_thinking", "keep": "all"}]},
+    },
+    "/v1/responses": {
+        "max_output_tokens": 1,
+        "input": [
+            {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "a"}]},
+            {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "a"}]},
+            {"type": "function_call", "namespace": "n", "name": "f", "arguments": "{}"},
+            {"type": "function_call_output", "output": [{"type": "input_image"}]},
+        ],
+        "tools": [
+            {
+                "type": "namespace",
+                "name": "n",
+                "tools": [{"type": "function", "name": "f", "parameters": SCHEMA}],
+            }
+        ],
+        "tool_choice": {"type": "function", "namespace": "n", "name": "f"},
+        "text": {"format": {"type": "json_schema", "schema": SCHEMA}},
+    },
+}
+
+
+def with_one_value_replaced(value):
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            for other in (None, "", [], {}, *with_one_value_replaced(value[key])):
+                changed = value.copy()
+                changed[key] = other
+                yield changed
+
+
+@pytest.mark.parametrize("path", FULL_BODIES)
+def test_full_body_with_any_one_value_replaced_gets_no_500(server, path):
+    """Generated bodies seldom pass the first check, so these reach what lies behind it."""
+    server.script("so")
+    assert server.http.post(path, json=FULL_BODIES[path]).status_code == 200
+    bodies = with_one_value_replaced(FULL_BODIES[path])
+    statuses = {json.dumps(body): server.http.post(path, json=body).status_code for body in bodies}
+    assert {body: status for body, status in statuses.items() if status not in (200, 400)} == {}
+    assert set(statuses.values()) == {200, 400}

@@ -141,7 +141,7 @@ def test_tag_token_never_appears_in_content(server, output, reasoning, content):
 
 def test_call_tag_in_reasoning_with_no_call_after_it_stays_reasoning(server):
     thoughts = "I could write <tool_call> here, but no."
-    assert reply_to(server, f"{thoughts}</think>9") == (thoughts, "9", [], "stop")
+    assert reply_to(server, f"{thoughts}</think>9", stop=",") == (thoughts, "9", [], "stop")
 
 
 @pytest.mark.parametrize("tools", [TOOLS, []])

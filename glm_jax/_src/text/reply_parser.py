@@ -9,6 +9,7 @@ Any one tag of a call may be missing or repeated, and no tag ever reaches the co
 from __future__ import annotations
 
 import enum
+import io
 import re
 
 from glm_jax._src.text import reply, tags
@@ -54,7 +55,8 @@ class ReplyParser:
         self._pieces: list[Part] = []
         self._length = 0
         self._held = ""  # May be the start of a tag.
-        self._field: list[str] = []  # The text since the last tag, where it is not sent at once.
+        # The text since the last tag, where it is not sent at once.
+        self._field = io.StringIO(newline="")
 
         # The open run of reasoning: its first character, or None, and its text without tags.
         self._reasoning_start: int | None = 0 if starts_in_reasoning else None
@@ -144,10 +146,10 @@ class ReplyParser:
         elif self._state is _State.VALUE:
             self._write_arguments(self._call.extend_value(text))
         else:
-            self._field.append(text)
+            self._field.write(text)
             # Too long for a name, even with a key run on to it.
             limit = self._tools.longest_name + MAX_NAME_LENGTH
-            if self._state is _State.NAME and sum(map(len, self._field)) > limit:
+            if self._state is _State.NAME and self._field.tell() > limit:
                 self._give_up_call(self._take_field())
 
     def _read_tag(self, tag: str, offset: int) -> None:
@@ -190,7 +192,8 @@ class ReplyParser:
             return
         if tag in (END_KEY, VALUE):  # `<arg_key>` is missing, so the key has run on to the name.
             known = self._tools.name_before_key(name)
-            name, self._field = known, [name.removeprefix(known)] if known else []
+            self._field.write(name.removeprefix(known) if known else "")
+            name = known
         elif tag == CALL:  # `</tool_call>` is missing.
             name = name if name in self._tools.schemas else ""
         elif tag not in (KEY, END_CALL) or not self._tools.is_name(name):
@@ -304,7 +307,7 @@ class ReplyParser:
             self._pieces.append(Part(kind, text))
 
     def _take_field(self) -> str:
-        text, self._field = "".join(self._field), []
+        text, self._field = self._field.getvalue(), io.StringIO(newline="")
         return text
 
     def _take_pieces(self) -> list[Part]:

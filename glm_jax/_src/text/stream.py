@@ -6,7 +6,7 @@ import bisect
 import codecs
 from collections.abc import Sequence
 
-from glm_jax._src.text.tags import CALL, END_THINK
+from glm_jax._src.text.tags import END_CALL, END_THINK, KEY
 from glm_jax._src.text.tokenizer import Tokenizer
 
 
@@ -34,7 +34,8 @@ class TextStream:
         self._include_stop = include_stop
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
         self._end_think_id = tokenizer.control_id(END_THINK)
-        self._call_id = tokenizer.control_id(CALL)
+        # A call ends the reasoning too, but `<tool_call>` alone may be only a mention of one.
+        self._call_ids = {tokenizer.control_id(KEY), tokenizer.control_id(END_CALL)}
         self._in_reasoning = starts_in_reasoning and self._end_think_id is not None
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
@@ -45,7 +46,7 @@ class TextStream:
         if self.stop_string is not None or token_id in self._skipped:
             return ""
         text = self._utf8.decode(self._tokenizer.token_bytes(token_id))
-        if self._in_reasoning and token_id != self._call_id:
+        if self._in_reasoning and token_id not in self._call_ids:
             self._in_reasoning = token_id != self._end_think_id
             return text
         self._in_reasoning = False

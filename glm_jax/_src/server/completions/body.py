@@ -145,7 +145,7 @@ class Message(TypedDict):
 class Thinking(pydantic.BaseModel):
     """Z.ai's own spelling of the template's switches."""
 
-    type: Literal["enabled", "disabled"] = "enabled"
+    type: Literal["enabled", "disabled"] | None = None
     clear_thinking: bool | None = None
 
 
@@ -169,7 +169,7 @@ class ConversationBody(ChatSettings):
     documents: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
     reasoning: Reasoning = Reasoning()
     reasoning_effort: str | None = None
-    thinking: Thinking | None = None
+    thinking: Thinking = Thinking()
 
     def conversation(self) -> Conversation:
         if self.reasoning.max_tokens is not None:
@@ -189,11 +189,11 @@ class ConversationBody(ChatSettings):
         )
 
     def _template_kwargs(self) -> dict[str, Any]:
-        disabled = self.thinking is not None and self.thinking.type == "disabled"
+        switch = self.thinking.type
         kwargs = self.template_kwargs(
             effort=self.reasoning_effort or self.reasoning.effort,
-            thinking=False if disabled else self.reasoning.enabled,
-            clear_thinking=self.thinking.clear_thinking if self.thinking else None,
+            thinking=self.reasoning.enabled if switch is None else switch == "enabled",
+            clear_thinking=self.thinking.clear_thinking,
         )
         return kwargs | {"documents": self.documents} if self.documents else kwargs
 
