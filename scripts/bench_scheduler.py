@@ -25,7 +25,7 @@ STEPS, REPEATS = 500, 3
 # How much more a step may seem to cost at the largest size, for noise and colder caches.
 TOLERANCE = 1.5
 
-NO_SCORES = Scores(np.zeros(0), np.zeros((0, 0)), np.zeros((0, 0)))
+NO_SCORES = Scores(np.zeros(0), np.zeros((0, 0)), np.zeros((0, 0)), np.zeros(0))
 
 
 class Loop:

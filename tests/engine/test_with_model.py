@@ -283,3 +283,10 @@ def test_aux_states_cover_every_token_that_entered_the_model(traffic, tensors):
     embedded = tensors["model.embed_tokens.weight"][token_ids].astype(np.float32)
     assert result.aux_hidden_states.shape == (len(token_ids), 2, embedded.shape[1])
     np.testing.assert_array_equal(result.aux_hidden_states[:, 0], embedded)
+
+
+def test_prompt_token_outside_the_top_has_its_rank(solo):
+    [first] = run(solo, [LONG[:5]], max_tokens=1, logprobs=9)
+    by_rank = {entry.rank: token for token, entry in first.outputs[0].logprobs[0].items()}
+    [second] = run(solo, [[*LONG[:5], by_rank[7]]], max_tokens=1, prompt_logprobs=1)
+    assert second.prompt_logprobs[-1][by_rank[7]].rank == 7

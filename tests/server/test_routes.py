@@ -90,7 +90,8 @@ def test_prompt_logprobs_and_token_ids_are_where_vllm_puts_them(server):
     extras = {"prompt_logprobs": 0, "return_token_ids": True, "max_tokens": 1}
     [choice] = server.complete("ab", **extras).json()["choices"]
     assert (choice["prompt_token_ids"], choice["token_ids"]) == ([97, 98], [122])
-    assert choice["prompt_logprobs"][1]["98"]["logprob"] == logprob_of(98)
+    scored = {"logprob": logprob_of(98), "rank": 99, "decoded_token": "b"}
+    assert choice["prompt_logprobs"][1] == {"98": scored}
     chat = server.chat(**extras).json()
     assert len(chat["prompt_logprobs"]) == len(chat["prompt_token_ids"]) > 5
 

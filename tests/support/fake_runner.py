@@ -37,7 +37,8 @@ def score_of(position):
 
 def _scores(first_position, count):
     values = np.array([score_of(first_position + i) for i in range(count)])
-    return Scores(values, np.tile(np.arange(20), (count, 1)), np.tile(values[:, None], 20))
+    top_ids = np.tile(np.arange(20), (count, 1))
+    return Scores(values, top_ids, np.tile(values[:, None], 20), np.ones(count))
 
 
 class FakeOffload:

@@ -23,7 +23,8 @@ def logprob_of(token_id):
 def _scores(token_ids):
     """Ids 0, 1, 2 and so on are always the likeliest."""
     top_ids = np.tile(np.arange(MAX_LOGPROBS), (len(token_ids), 1))
-    return Scores(logprob_of(np.asarray(token_ids)), top_ids, logprob_of(top_ids))
+    own = np.asarray(token_ids)
+    return Scores(logprob_of(own), top_ids, logprob_of(top_ids), own + 1)
 
 
 class ScriptedRunner:

@@ -117,6 +117,7 @@ class Scores(NamedTuple):
     # [n, MAX_LOGPROBS], likeliest first. Filled only for a request that asked for them.
     top_ids: np.ndarray
     top_logprobs: np.ndarray
+    ranks: np.ndarray  # [n], from 1 for the likeliest
 
 
 @dataclasses.dataclass(frozen=True)

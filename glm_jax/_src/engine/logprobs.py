@@ -21,10 +21,12 @@ class TokenLogprobs:
     token_id: int
     logprob: float
     top: tuple[tuple[int, float], ...] = ()
+    # Among the whole vocabulary, from 1 for the likeliest.
+    rank: int | None = None
 
 
 class Logprobs(Sequence[TokenLogprobs]):
-    """A row for each token: its id and log-probability, then the top ids, then their values."""
+    """A row for each token: its id, log-probability and rank, then the top ids and values."""
 
     __slots__ = ("_values", "num_top")
 
@@ -34,12 +36,12 @@ class Logprobs(Sequence[TokenLogprobs]):
 
     @staticmethod
     def row_bytes(num_top: int) -> int:
-        return 8 * (2 + 2 * num_top)
+        return 8 * (3 + 2 * num_top)
 
     def add(self, token_ids: Sequence[int] | np.ndarray, scores: Scores, skip: int = 0) -> None:
         """Appends the tokens, whose scores start at row `skip`."""
         rows, num_top = slice(skip, skip + len(token_ids)), self.num_top
-        columns: list[Any] = [token_ids, scores.logprobs[rows]]
+        columns: list[Any] = [token_ids, scores.logprobs[rows], scores.ranks[rows]]
         if num_top:
             columns += [scores.top_ids[rows, :num_top], scores.top_logprobs[rows, :num_top]]
         self._values.frombytes(np.column_stack(columns).astype(np.float64).tobytes())
@@ -55,9 +57,9 @@ class Logprobs(Sequence[TokenLogprobs]):
         if isinstance(position, range):
             return [self[i] for i in position]
         width = self.row_bytes(self.num_top) // 8
-        token_id, logprob, *top = self._values[position * width : (position + 1) * width]
+        token_id, logprob, rank, *top = self._values[position * width : (position + 1) * width]
         pairs = zip(map(int, top[: self.num_top]), top[self.num_top :])
-        return TokenLogprobs(int(token_id), logprob, tuple(pairs))
+        return TokenLogprobs(int(token_id), logprob, tuple(pairs), int(rank))
 
 
 class PromptLogprobs(Sequence[TokenLogprobs | None]):

@@ -21,7 +21,7 @@ from glm_jax._src.text.tokenizer import Tokenizer
 @dataclasses.dataclass(frozen=True)
 class Logprob:
     logprob: float
-    # From 1 for the likeliest. None for a token outside those asked for.
+    # From 1 for the likeliest.
     rank: int | None
     decoded_token: str
 
@@ -64,7 +64,7 @@ def join_deltas(
         ranked = [(*pair, rank) for rank, pair in enumerate(entry.top, 1)]
         return {
             token_id: Logprob(logprob, rank, tokenizer.decode([token_id]))
-            for token_id, logprob, rank in [(entry.token_id, entry.logprob, None), *ranked]
+            for token_id, logprob, rank in [(entry.token_id, entry.logprob, entry.rank), *ranked]
         }
 
     def completion(deltas: Sequence[Delta]) -> CompletionOutput:

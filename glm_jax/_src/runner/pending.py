@@ -62,4 +62,6 @@ def _require_same_step(numbers: np.ndarray | None) -> None:
         raise RankError(f"{names} fell out of step with rank 0: a rank skipped a call")
 
 
-_NO_SCORES = Scores(np.zeros(0, np.float32), np.zeros((0, 0), np.int32), np.zeros((0, 0)))
+_NO_SCORES = Scores(
+    np.zeros(0, np.float32), np.zeros((0, 0), np.int32), np.zeros((0, 0)), np.zeros(0)
+)

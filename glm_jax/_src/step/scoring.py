@@ -13,9 +13,13 @@ ROWS_PER_CALL = 32
 
 def score(
     head: Head, last_step: LastStep, rows: jax.Array, execution: Execution
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+) -> tuple[jax.Array, ...]:
     """The fields of `Scores`, for the tokens that follow `rows`."""
     logprobs = jax.nn.log_softmax(head(last_step.hidden[rows], execution))
-    own = logprobs[jnp.arange(len(rows)), last_step.following[rows]]
+    tokens = last_step.following[rows]
+    own = logprobs[jnp.arange(len(rows)), tokens]
     top_logprobs, top_ids = jax.lax.top_k(logprobs, MAX_LOGPROBS)
-    return own, top_ids, top_logprobs
+    # A tie goes to the lower id, as in `top_k`.
+    is_lower_id = jnp.arange(logprobs.shape[1]) < tokens[:, None]
+    ahead = jnp.where(is_lower_id, logprobs >= own[:, None], logprobs > own[:, None])
+    return own, top_ids, top_logprobs, 1 + ahead.sum(1, dtype=jnp.int32)

@@ -53,7 +53,7 @@ def by_token_id(
         yield {
             str(token_id): {
                 "logprob": finite(logprob),
-                "rank": ranks.get(token_id),
+                "rank": ranks.get(token_id, entry.rank),
                 "decoded_token": token_name(tokenizer, token_id),
             }
             for token_id, logprob in [(entry.token_id, entry.logprob), *entry.top]
