@@ -15,6 +15,7 @@ from glm_jax._src.weights import resolve
 from glm_jax._src.weights.shards import Checkpoint
 from tests.support.checkpoints import make_checkpoint, move_mtp_layer_out_of_the_index
 from tests.support.mock_hub import REPO, MockHub
+from tests.support.runners import lazy_runner
 
 NORM = "model.norm.weight"
 
@@ -46,7 +47,9 @@ def publish(hub, tmp_path):
 def download(model=REPO, **options):
     """As a new process would."""
     hub_module.open_folder.cache_clear()
-    return Checkpoint(resolve.resolve_model(model, **options))
+    checkpoint = Checkpoint(resolve.find_model(model, **options))
+    checkpoint.fetch()
+    return checkpoint
 
 
 def test_only_needed_files_are_fetched_the_mtp_layer_among_them(hub, tmp_path):
@@ -107,7 +110,7 @@ def test_offline_a_downloaded_model_opens_and_another_says_what_is_lacking(
     publish(edit=lambda config, _: config.update(num_nextn_predict_layers=1))
     publish("partial", seed=1)
     expected = download().read(NORM)
-    resolve.resolve_model(REPO, revision="partial", weights=False)
+    resolve.find_model(REPO, revision="partial")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     hub.requests.clear()
     np.testing.assert_array_equal(download().read(NORM), expected)
@@ -148,6 +151,30 @@ def test_a_config_that_we_cannot_run_is_refused_before_any_shard_is_touched(
     assert not [path for path in hub.requests if path.endswith(".safetensors")]
 
 
+@pytest.mark.parametrize(
+    ("tensor", "options", "message"),
+    [
+        ("lm_head.pre_quant_scale", {}, "pre_quant_scale, which glm-jax cannot apply"),
+        (None, {"num_speculative_tokens": 1}, "needs the MTP layer"),
+        (None, {"kv_offloading_size": 2**20}, "on a host that has"),
+    ],
+)
+def test_what_the_headers_rule_out_is_refused_before_any_download(
+    hub, publish, tensor, options, message
+):
+    publish(edit=lambda _, tensors: tensors.update({tensor: np.ones(4)} if tensor else {}))
+    with pytest.raises(GlmError, match=message):
+        LLM(REPO, **options)
+    assert not hub.downloaded_shards
+
+
+def test_the_engine_downloads_the_revision_as_it_loads(hub, publish, tmp_path):
+    tagged, _ = publish("v1", seed=1), publish(seed=2)
+    with lazy_runner(REPO, revision="v1", download_dir=str(tmp_path / "elsewhere")):
+        assert {commit for commit, _ in hub.downloads} == {tagged}
+    assert len(list((tmp_path / "elsewhere").rglob("*.safetensors"))) == 3
+
+
 def test_unknown_id_is_named(hub):
     with pytest.raises(GlmError, match=r"owner/typo.*no such folder either"):
         download("owner/typo")
@@ -163,4 +190,4 @@ def test_mistyped_path_is_not_sent_to_the_hub(hub, model):
 def test_file_in_place_of_its_folder_is_explained(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({}))
     with pytest.raises(GlmError, match="give the folder"):
-        resolve.resolve_model(str(tmp_path / "config.json"))
+        resolve.find_model(str(tmp_path / "config.json"))

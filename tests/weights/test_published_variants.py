@@ -147,7 +147,7 @@ def test_mtp_layer_that_the_index_omits_gives_drafts(tmp_path, caplog):
 
     (tmp_path / "mtp.safetensors").write_text("version https://git-lfs")
     assert Layout.settle(EngineConfig(model=str(tmp_path))).drafts == 0
-    assert "mtp.safetensors is a Git LFS pointer" in caplog.text
+    assert "mtp.safetensors is a Git LFS pointer" in caplog.text and "no drafts" in caplog.text
 
 
 @pytest.mark.parametrize("scale_shape", [(128,), (128, 1)], ids=["ModelOpt", "compressed-tensors"])

@@ -1,6 +1,9 @@
 """What XLA is told: as flags where we start jax, and with each program, for a caller's process."""
 
+import importlib.resources
+import mmap
 import os
+from pathlib import Path
 from typing import Any, Literal
 
 # What goes into CUDA graphs. XLA's collectives stay out by default: inside, they can hang.
@@ -31,11 +34,15 @@ _CPU_FLAGS = {
     "xla_cpu_collective_call_warn_stuck_timeout_seconds": 300,
     "xla_cpu_collective_call_terminate_timeout_seconds": 600,
 }
+# From jax 0.12, XLA's own kernel does small sums between processes, where ranks can deadlock.
+_CROSS_PROCESS_KERNEL = "xla_gpu_unsupported_use_cross_host_one_shot_kernel"
 
 
-def set_xla_flags() -> None:
+def set_xla_flags(*, between_processes: bool = False) -> None:
     """For a process in which jax has yet to start. Whatever the user has set stays."""
     flags, settings = os.environ.get("XLA_FLAGS", ""), _GPU_OPTIONS | _CPU_FLAGS
+    if between_processes and _xla_knows(_CROSS_PROCESS_KERNEL):
+        settings[_CROSS_PROCESS_KERNEL] = False
     ours = [_flag(name, value) for name, value in settings.items() if f"--{name}" not in flags]
     os.environ["XLA_FLAGS"] = " ".join([*ours, flags]).strip()
 
@@ -54,6 +61,15 @@ def compiler_options(platform: str, graphs: Graphs = "default") -> dict[str, Any
     if graphs != "default":
         options["xla_gpu_enable_command_buffer"] = _GRAPH_CONTENTS[graphs]
     return options
+
+
+def _xla_knows(flag: str) -> bool:
+    """XLA aborts on an unknown flag, and cannot be asked before it has read them."""
+    library = Path(str(importlib.resources.files("jaxlib")), "libjax_common.so")
+    if not library.exists():
+        return False
+    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as code:
+        return code.find(flag.encode() + b"\0") >= 0
 
 
 def _flag(name: str, value: Any) -> str:

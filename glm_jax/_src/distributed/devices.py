@@ -172,6 +172,7 @@ def join_grid(config: EngineConfig, rank: int, coordinator: str) -> np.ndarray:
     elif gpu_count():
         affinity.bind_to_gpu(rank % ranks_per_host(config))
     prepare_jax(config)
+    set_xla_flags(between_processes=True)
 
     import jax
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from glm_jax._src.core.errors import KernelUnavailableError
 from glm_jax._src.core.model_config import ModelConfig
 from glm_jax._src.ops import linear, native
 from glm_jax._src.ops.attention import kernels as attention_kernels
@@ -60,4 +61,16 @@ def choose_kernels(config: ModelConfig, ranks: int, dtype: DTypeLike, platform: 
         return REFERENCE
     native.require_cuda("running in BF16 on a GPU")
     attention_kernels.check_supported(config, config.num_attention_heads // ranks)
+    if any(config.layer_is_moe):
+        router.require_kernel_sizes(config.n_routed_experts, config.num_experts_per_tok)
+    widths = {
+        "num_attention_heads times v_head_dim": config.num_attention_heads * config.v_head_dim
+    }
+    if not all(config.layer_is_moe):
+        widths["intermediate_size"] = config.intermediate_size
+    for name, width in widths.items():
+        if width // ranks % 64:
+            raise KernelUnavailableError(
+                f"the kernels need {name} in multiples of 64 a rank, not {width // ranks}"
+            )
     return PORTABLE

@@ -36,6 +36,8 @@ class Budget:
     cache: int
     # Temporaries of the largest step, the slots' state, and staging for host offload.
     work: int
+    # That staging alone, which no step can use.
+    staging: int
     # None on CPU.
     available: int | None
 
@@ -67,7 +69,8 @@ def plan_budget(config: EngineConfig, layout: Layout, available: int | None) -> 
 
     weights = {span: nbytes(layout.stores[span].shapes) for span in layout.spans}
     page = {span: nbytes(layout.cache_shapes(span, 1)) for span in layout.spans}
-    work = _work_bytes(config, layout, slots, batched, on_gpu)
+    staging = STAGING_BYTES if on_gpu and config.kv_offloading_size else 0
+    work = _work_bytes(config, layout, slots, batched, on_gpu) + staging
 
     def pages_that_fit(span: Span) -> int:
         if available is None:
@@ -96,7 +99,7 @@ def plan_budget(config: EngineConfig, layout: Layout, available: int | None) -> 
             f"--kv-cache-tokens {config.kv_cache_tokens}"
         )
     sizes = Sizes(min(longest, pages * PAGE_SIZE), slots, batched, layout.drafts, pages)
-    return Budget(sizes, weights[fullest], pages * page[fullest], work, available)
+    return Budget(sizes, weights[fullest], pages * page[fullest], work, staging, available)
 
 
 def available_bytes(config: EngineConfig, devices: np.ndarray) -> int | None:
@@ -145,5 +148,5 @@ def _work_bytes(
     vocabulary_rows = 6 * max(slots * (1 + layout.drafts), ROWS_PER_CALL) + 4 * slots
     total = batched * token + vocabulary_rows * 4 * model.vocab_size
     if on_gpu:
-        total += _FIXED_WORK_BYTES + STAGING_BYTES * (config.kv_offloading_size > 0)
+        total += _FIXED_WORK_BYTES
     return total

@@ -2,6 +2,7 @@
 
 import logging
 
+import jax
 from jax.sharding import Mesh
 
 from glm_jax._src.core.engine_config import EngineConfig
@@ -13,6 +14,8 @@ from glm_jax._src.runner.layout import Layout
 from glm_jax._src.weights.placement import AXIS
 
 logger = logging.getLogger(__name__)
+
+_WAITS_ON_DEVICE = "gpu"
 
 
 def open_workspace(config: EngineConfig, layout: Layout, mesh: Mesh) -> Workspace | None:
@@ -28,6 +31,20 @@ def open_workspace(config: EngineConfig, layout: Layout, mesh: Mesh) -> Workspac
             raise KernelUnavailableError(f"--moe-finalize fused cannot run: {error}") from None
         logger.warning("XLA's collectives will do the all-reduces: %s", error)
         return None
+
+
+def after_meeting(numbers: jax.Array, workspace: Workspace | None) -> jax.Array:
+    """Returns the int32 `numbers`, by way of a tiny sum where one process drives several GPUs.
+
+    One GPU's kernel may wait for its peers while another's thread still loads a module or builds a
+    graph, which can block in the driver. XLA has the threads meet first only in a program that
+    holds one of its own collectives.
+    """
+    if workspace is None or workspace.platform != _WAITS_ON_DEVICE:
+        return numbers
+    if len(workspace.mesh.local_devices) == 1:
+        return numbers
+    return numbers + (jax.lax.psum(jax.lax.axis_index(AXIS), AXIS) - sum(range(workspace.ranks)))
 
 
 def describe(execution: Execution) -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import logging
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -13,12 +14,15 @@ from glm_jax._src.core.errors import ConfigError
 from glm_jax._src.core.model_config import ModelConfig
 from glm_jax._src.model.decoder import Span
 from glm_jax._src.ops.attention.cache import KVCache, kv_cache_shapes
+from glm_jax._src.weights.audit import check_tensors
 from glm_jax._src.weights.checkpoint import CheckpointSource
 from glm_jax._src.weights.dummy import DummySource
-from glm_jax._src.weights.resolve import resolve_model
+from glm_jax._src.weights.resolve import find_engine_model
 from glm_jax._src.weights.shards import Checkpoint
 from glm_jax._src.weights.source import WeightSource
 from glm_jax._src.weights.store import WeightStore
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_DRAFTS = 3
 
@@ -38,8 +42,8 @@ class Layout:
     @classmethod
     def settle(cls, config: EngineConfig) -> "Layout":
         is_dummy = config.load_format == "dummy"
-        folder = resolve_model(config.model, weights=not is_dummy)
-        model = ModelConfig.from_folder(folder)
+        folder = find_engine_model(config)
+        model = ModelConfig.from_folder(folder.path)
         model.check_tensor_parallel(config.tensor_parallel_size)
         for layer in config.aux_hidden_state_layers:
             if layer not in range(model.num_hidden_layers):
@@ -49,8 +53,10 @@ class Layout:
                 )
         checkpoint = None if is_dummy else Checkpoint(folder)
         drafts = _count_drafts(config, model, checkpoint)
+        if checkpoint is not None:
+            check_tensors(checkpoint, model, has_mtp=drafts > 0)
         return cls(
-            folder,
+            folder.path,
             model,
             checkpoint,
             config.tensor_parallel_size,
@@ -83,6 +89,10 @@ def _count_drafts(config: EngineConfig, model: ModelConfig, checkpoint: Checkpoi
     drafts = config.num_speculative_tokens
     if drafts is None:
         drafts = DEFAULT_DRAFTS if has_layer else 0
+        if model.num_nextn_predict_layers and not has_layer:
+            logger.warning(
+                "config.json declares an MTP layer, and %s* is absent: no drafts", prefix
+            )
     if drafts and not has_layer:
         raise ConfigError(
             f"--num-speculative-tokens {drafts} needs the MTP layer ({prefix}*), "

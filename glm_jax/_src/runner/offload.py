@@ -29,6 +29,7 @@ from jax.sharding import NamedSharding
 
 from glm_jax._src.core.engine_config import GIB, EngineConfig
 from glm_jax._src.core.errors import ConfigError, EngineError
+from glm_jax._src.core.host import memory_bytes
 from glm_jax._src.core.model_config import PAGE_SIZE
 from glm_jax._src.core.page_moves import PageMoves
 from glm_jax._src.core.xla_settings import compiler_options
@@ -54,17 +55,9 @@ class HostOffload:
 
     def __init__(self, config: EngineConfig, stages: Sequence[Stage]) -> None:
         page_bytes = [sum(_group_bytes(stage)) for stage in stages]
-        hosts = [{_host_of(d, config.nnodes) for d in stage.mesh.devices.flat} for stage in stages]
-        page_in_all = sum(size * len(copies) for size, copies in zip(page_bytes, hosts))
-        self.num_pages = int(config.kv_offloading_size * GIB) // page_in_all
+        self.num_pages = count_host_pages(config, stages)
         self.batch_pages = int(np.clip(_BATCH_BYTES // max(page_bytes), 1, _MOST_BATCH_PAGES))
-        if not self.num_pages:
-            raise ConfigError(
-                f"--kv-offloading-size {config.kv_offloading_size} GiB holds no page of "
-                f"{page_in_all:,} bytes"
-            )
         host = _host_of(jax.local_devices()[0], config.nnodes)
-        _require_memory(self.num_pages * sum(n for n, on in zip(page_bytes, hosts) if host in on))
 
         # By stage: its ranks on this host.
         sharers = [
@@ -100,9 +93,31 @@ class HostOffload:
             self._movers.pop().close()
 
 
+def count_host_pages(config: EngineConfig, stages: Sequence[Stage]) -> int:
+    """0 without offload. It needs only shapes, so a bad size is refused before any loading."""
+    if not (config.kv_offloading_size and config.enable_prefix_caching):
+        return 0
+    page_bytes = [sum(_group_bytes(stage)) for stage in stages]
+    hosts = [{_host_of(d, config.nnodes) for d in stage.mesh.devices.flat} for stage in stages]
+    page_in_all = sum(size * len(copies) for size, copies in zip(page_bytes, hosts))
+    num_pages = int(config.kv_offloading_size * GIB) // page_in_all
+    if not num_pages:
+        raise ConfigError(
+            f"--kv-offloading-size {config.kv_offloading_size} GiB holds no page of "
+            f"{page_in_all:,} bytes"
+        )
+    host = _host_of(jax.local_devices()[0], config.nnodes)
+    needed = num_pages * sum(size for size, on in zip(page_bytes, hosts) if host in on)
+    if needed > (present := memory_bytes()):
+        raise ConfigError(
+            f"--kv-offloading-size asks for {needed / GIB:.1f} GiB on a host that has "
+            f"{present / GIB:.1f} GiB, beside its CPUs and within this process's cgroup"
+        )
+    return num_pages
+
+
 def open_offload(config: EngineConfig, stages: Sequence[Stage]) -> HostOffload | None:
-    wanted = config.kv_offloading_size > 0 and config.enable_prefix_caching
-    return HostOffload(config, stages) if wanted else None
+    return HostOffload(config, stages) if count_host_pages(config, stages) else None
 
 
 @dataclasses.dataclass
@@ -277,15 +292,6 @@ def _compile(stage: Stage, batch_pages: int) -> tuple[jax.stages.Compiled, jax.s
 
 def _host_of(device: jax.Device, num_hosts: int) -> int:
     return device.process_index * num_hosts // jax.process_count()
-
-
-def _require_memory(needed: int) -> None:
-    present = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
-    if needed > present:
-        raise ConfigError(
-            f"--kv-offloading-size asks for {needed / GIB:.1f} GiB on a host that has "
-            f"{present / GIB:.1f} GiB"
-        )
 
 
 def _map_memories(sizes: list[int], sharers: list[list[jax.Device]]) -> dict[int, HostMemory]:

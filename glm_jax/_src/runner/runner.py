@@ -28,7 +28,7 @@ from glm_jax._src.runner import exchange
 from glm_jax._src.runner.buckets import make_buckets, pick_bucket
 from glm_jax._src.runner.budget import available_bytes, plan_budget
 from glm_jax._src.runner.layout import Layout
-from glm_jax._src.runner.offload import HostOffload, open_offload
+from glm_jax._src.runner.offload import HostOffload, count_host_pages, open_offload
 from glm_jax._src.runner.pending import PendingStep
 from glm_jax._src.runner.relay import relay
 from glm_jax._src.runner.stage import Stage
@@ -61,6 +61,7 @@ class Runner:
             for span, row in zip(layout.spans, devices[::-1], strict=True)
         ]
         self.local_stages = [stage for stage in self.stages if stage.is_local]
+        count_host_pages(config, self.stages)
         self._workspaces: dict[Stage, Workspace] = {}
         self._scored_slots: set[int] = set()
         self._steps_run = 0
@@ -248,12 +249,12 @@ class Runner:
             return
         memory: Any = compiled.memory_analysis()
         needed = memory.temp_size_in_bytes
-        if needed > self.budget.work:
+        if needed > self.budget.work - self.budget.staging:
             logger.warning(
                 "a step needs %.2f GiB of working memory, above the %.2f GiB set aside; "
                 "lower --max-num-batched-tokens or --kv-cache-tokens",
                 needed / GIB,
-                self.budget.work / GIB,
+                (self.budget.work - self.budget.staging) / GIB,
             )
 
     def _barrier(self) -> None:

@@ -14,6 +14,7 @@ from glm_jax._src.model.decoder import Decoder, Span
 from glm_jax._src.model.execution import Execution
 from glm_jax._src.model.vocabulary import Head
 from glm_jax._src.ops.attention.cache import KVCache
+from glm_jax._src.runner.exchange import after_meeting
 from glm_jax._src.runner.layout import Layout
 from glm_jax._src.runner.stable_program import (
     StableProgram,
@@ -110,7 +111,8 @@ class Stage:
         def step(fixed: Any, state: State, inputs: Any) -> Any:
             weights, page_table = fixed
             model = Decoder(self.span, self.store.modules(weights))
-            return run_step(program, model, state, page_table, *inputs)
+            packed = after_meeting(inputs[0], program.execution.workspace)
+            return run_step(program, model, state, page_table, packed, *inputs[1:])
 
         first, last = self.span.is_first, self.span.is_last
         result_specs = REPLICATED if last else _HANDOFF_SPECS
@@ -139,6 +141,7 @@ class Stage:
         execution = self.execution
 
         def score_rows(weights: list[jax.Array], last_step: LastStep, rows: jax.Array) -> Any:
+            rows = after_meeting(rows, execution.workspace)
             return score(Head(self.store.modules(weights)["lm_head"]), last_step, rows, execution)
 
         if execution not in self._scorers:

@@ -6,9 +6,7 @@ from pathlib import Path
 
 from glm_jax._src.core.engine_config import EngineConfig
 from glm_jax._src.core.errors import CheckpointError
-from glm_jax._src.core.model_config import ModelConfig
 from glm_jax._src.weights.headers import ShardFolder
-from glm_jax._src.weights.shards import Checkpoint
 
 DEMO_MODEL = Path(__file__).resolve().parents[2] / "demo"
 
@@ -49,21 +47,6 @@ def pin_revision(config: EngineConfig) -> EngineConfig:
     if not _is_hub_id(config.model):
         return config
     return dataclasses.replace(config, revision=find_engine_model(config).path.name)
-
-
-def resolve_model(
-    model: str | Path | None,
-    *,
-    weights: bool = True,
-    revision: str | None = None,
-    download_dir: str | None = None,
-) -> Path:
-    """The folder of `model`, with its shards downloaded unless `weights` is False."""
-    folder = find_model(model, revision, download_dir)
-    if weights and _is_hub_id(model):
-        ModelConfig.from_folder(folder.path)
-        Checkpoint(folder).fetch()
-    return folder.path
 
 
 def _is_hub_id(model: str | Path | None) -> bool:

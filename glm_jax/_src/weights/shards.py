@@ -46,7 +46,7 @@ class Checkpoint:
         weakref.finalize(self, _close_all, self._descriptors)
 
     def fetch(self) -> None:
-        """Downloads the shards that are still on the Hub. The first read does so too."""
+        """Downloads the shards that are still on the Hub, as the first read would."""
         shards = {tensor.shard for tensor in self._tensors.values()}
         self._shards.fetch(sorted(os.path.relpath(shard, self.folder) for shard in shards))
 
