@@ -20,6 +20,8 @@ def test_no_engine_setting_lacks_a_flag():
     assert fields - with_flags == {
         "model",
         "aux_hidden_state_layers",
+        "enable_return_routed_experts",
+        "logprobs_mode",
         *serve._SAMPLING_HELP,
     }
 

@@ -15,7 +15,7 @@ from glm_jax import LLM, GlmError, SamplingParams
 from glm_jax._src import distributed
 from glm_jax._src.core.plan import Sizes
 from glm_jax._src.weights.resolve import DEMO_MODEL
-from tests.support.fake_runner import FakeRunner, solo
+from tests.support.fake_runner import FakeRunner, digests, solo
 from tests.support.scripted_runner import ScriptedRunner
 
 SIZES = Sizes(256, 4, 64, 3, 24)
@@ -65,6 +65,15 @@ def test_choices_have_consecutive_seeds_and_share_their_prompt(start):
     assert llm.stats().prefix_cache_hits == 2 * 128
     ends = [delta.index for delta in llm.stream(prompt, params) if delta.finish_reason]
     assert sorted(ends) == [0, 1, 2]
+
+
+def test_routes_come_with_a_cached_prefix_and_outlast_preemption(start):
+    llm = start(lambda: FakeRunner(Sizes(256, 4, 64, 3, 6)))
+    prompts = [[1] * 70 + [n] * 50 for n in range(4)]
+    for result in llm.generate(prompts, SamplingParams(ignore_eos=True), use_tqdm=False):
+        tokens = result.prompt_token_ids + result.outputs[0].token_ids[:-1]
+        np.testing.assert_array_equal(result.outputs[0].routed_experts, digests(tokens))
+    assert llm.stats().prefix_cache_hits and llm.stats().preemptions
 
 
 @pytest.mark.parametrize("max_tokens", [0, 1, None])

@@ -57,8 +57,8 @@ def build(config, format="nvfp4", **given):
 def program(kernels, graph):
     def call(state, x, valid):
         block = nnx.merge(graph, state)
-        out = block(x, valid, defer=True, kernels=kernels)
-        return out, out.finalize(), kernels.route(x, valid, block.router)
+        out, ids = block(x, valid, defer=True, kernels=kernels)
+        return out, out.finalize(), (ids, kernels.route(x, valid, block.router)[1])
 
     return jax.jit(call)
 

@@ -56,7 +56,7 @@ def test_merged_gate_and_up_keep_their_own_global_scales(tmp_path):
 
     @jax.jit
     def run(moe, x):
-        return moe(x, jnp.ones(1, bool), defer=False, kernels=REFERENCE).finalize()
+        return moe(x, jnp.ones(1, bool), defer=False, kernels=REFERENCE)[0].finalize()
 
     x = np.full((1, config.hidden_size), 1 / config.hidden_size, np.float32)
     groups = description.moe_groups(config, "model.layers.1.mlp")

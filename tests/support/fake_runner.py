@@ -129,6 +129,7 @@ class FakeRunner:
             scores = _scores(len(tokens) - count, count)
             result.sampled[slot] = Sampled(tokens[-count:], scores, sound)
         result.aux_hidden_states[slot] = np.arange(start, end)
+        result.routed_experts[slot] = digests(tokens[:end])[start : min(end, limit)]
 
         following = tokens[1 : end + 1] if self.sizes.num_speculative_tokens else [0] * end
         rows = np.full((max(written_end, end), 2), _JUNK)

@@ -48,8 +48,11 @@ class EngineConfig:
     seed: int | None = None
     # Takes precedence over the checkpoint's generation_config.json.
     override_generation_config: dict[str, Any] | None = dataclasses.field(default=None, hash=False)
-    # Layers whose entering residual stream is returned with each request.
+    # Layers whose entering residual stream is returned with each request. The one after the last
+    # stands for the final state, after its norm.
     aux_hidden_state_layers: tuple[int, ...] = ()
+    enable_return_routed_experts: bool = False
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "aux_hidden_state_layers", tuple(self.aux_hidden_state_layers))
@@ -82,6 +85,11 @@ class EngineConfig:
         self._check_combinations()
 
     def _check_combinations(self) -> None:
+        if self.enable_return_routed_experts and self.kv_offloading_size:
+            raise ConfigError(
+                "enable_return_routed_experts cannot be combined with kv_offloading_size: pages on "
+                "the host keep no routes"
+            )
         if self.moe_finalize == "fused" and self.disable_custom_all_reduce:
             raise ConfigError(
                 "--moe-finalize fused needs the workspace that --disable-custom-all-reduce "

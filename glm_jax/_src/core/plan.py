@@ -145,3 +145,5 @@ class StepResult:
     prompt_scores: dict[int, Scores]
     # By slot, with `aux_hidden_state_layers`: [tokens that entered the cache, layers, hidden].
     aux_hidden_states: dict[int, np.ndarray]
+    # The same, with `enable_return_routed_experts`: [tokens, layers, top_k].
+    routed_experts: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)

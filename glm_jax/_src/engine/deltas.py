@@ -38,6 +38,8 @@ class Delta:
     error: GlmError | None = None
     # Which of a prompt's `n` choices this belongs to. Only `LLM` sets it.
     index: int = 0
+    # Whole, in the last delta: [every token but the last, layers, top_k].
+    routed_experts: np.ndarray | None = None
 
     def unpacked(self) -> "Delta":
         """With its log-probabilities as plain lists, as `LLM.stream` hands them out."""
@@ -52,6 +54,7 @@ class Delta:
         if self.logprobs is not None and later.logprobs is not None:
             self.logprobs.extend(later.logprobs)
         self.aux_hidden_states, self.error = later.aux_hidden_states, later.error
+        self.routed_experts = later.routed_experts
         self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
 
 

@@ -38,6 +38,8 @@ class CompletionOutput:
     index: int = 0
     # With `aux_hidden_state_layers`: [every token but the last generated, layers, hidden].
     aux_hidden_states: np.ndarray | None = None
+    # With `enable_return_routed_experts`: [the same tokens, layers, top_k]; -1 for a dense layer.
+    routed_experts: np.ndarray | None = None
     # From `chat`: `text` taken apart. Calls have OpenAI's form, ready for the next turn's messages.
     reasoning: str | None = None
     content: str | None = None
@@ -77,6 +79,7 @@ def join_deltas(
             logprobs=[by_token_id(entry) for entry in scored] if scored else None,
             cumulative_logprob=sum(entry.logprob for entry in scored) if scored else None,
             index=last.index,
+            routed_experts=last.routed_experts,
             aux_hidden_states=last.aux_hidden_states,
         )
 

@@ -28,6 +28,7 @@ from glm_jax._src.core.plan import (
 from glm_jax._src.engine.deltas import Delta, EngineStats
 from glm_jax._src.engine.prefix_cache import Match, PrefixCache
 from glm_jax._src.engine.request import Request
+from glm_jax._src.engine.route_table import RouteTable
 from glm_jax._src.engine.step_cost import MAX_STEP_MS, StepCost
 from glm_jax._src.text.grammar.matcher import make_masks
 
@@ -117,6 +118,7 @@ class Scheduler:
         num_slots = min(sizes.max_num_seqs, sizes.max_num_batched_tokens // self._decode_width)
         self._free_slots = list(reversed(range(num_slots)))
         self.cache = PrefixCache(sizes.num_pages, num_host_pages)
+        self._routes = RouteTable(sizes.num_pages)
         self._waiting: OrderedDict[Request, None] = OrderedDict()
         # Oldest first.
         self._running: dict[Request, RunningRequest] = {}
@@ -176,6 +178,9 @@ class Scheduler:
             if self._running.get(run.request) is run:
                 deltas.append((run.request, self._commit_decode(run, result)))
         for run, chunk in step.chunks:
+            # Even if its request has gone: others may have found its pages.
+            if run.slot in result.routed_experts:
+                self._routes.write(run.pages, chunk.start, result.routed_experts[run.slot])
             if self._running.get(run.request) is run and (
                 delta := self._commit_chunk(run, chunk, result)
             ):
@@ -367,8 +372,10 @@ class Scheduler:
     def _commit_decode(self, run: RunningRequest, result: StepResult) -> Delta:
         sampled = result.sampled[run.slot]
         run.length -= self._decode_width - len(sampled.token_ids)
+        start = len(run.request.tokens) - 1
+        if run.slot in result.routed_experts:
+            self._routes.write(run.pages, start, result.routed_experts[run.slot])
         if run.slot in result.aux_hidden_states:
-            start = len(run.request.tokens) - 1
             run.request.add_aux_states(start, result.aux_hidden_states[run.slot])
         if self._sizes.num_speculative_tokens and sampled.finite:
             self._counters.num_drafts += 1
@@ -396,6 +403,7 @@ class Scheduler:
         tokens.extend_keys()
         self._publish(run, len(tokens) - 1)
         if delta.finish_reason:
+            delta.routed_experts = self._routes.read(run.pages, run.request.num_computed)
             self._release(run)
         return delta
 

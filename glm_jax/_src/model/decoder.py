@@ -60,7 +60,7 @@ class Decoded(NamedTuple):
     cache: KVCache
     # By layer number. What the caller leaves unused, XLA never stores.
     entering_states: dict[int, jax.Array]
-    mlp_inputs: dict[int, jax.Array]
+    routed_experts: dict[int, jax.Array]
 
 
 class Decoder(nnx.Module):
@@ -89,7 +89,7 @@ class Decoder(nnx.Module):
         execution: Execution,
         aux_layers: Sequence[int] = (),
     ) -> Decoded:
-        span, entering_states, mlp_inputs = self.span, {}, {}
+        span, entering_states, routed_experts = self.span, {}, {}
         for number, layer in zip(span.layers, self.layers, strict=True):
             if span.config.layer_has_indexer[number]:
                 stream = stream._replace(topk_indices=None)
@@ -97,13 +97,15 @@ class Decoder(nnx.Module):
             defer = (
                 execution.defers(len(tokens.positions))
                 and not leaves_stage
-                and number + 1 not in aux_layers
+                and (number + 1 not in aux_layers or number == span.layers[-1])
             )
             own_cache = span.layer_cache(cache, number)
             output = layer(stream, own_cache, tokens, execution=execution, defer=defer)
             stream, cache = output.stream, cache.updated(output.cache)
-            entering_states[number], mlp_inputs[number] = output.entering_state, output.mlp_input
-        return Decoded(stream, cache, entering_states, mlp_inputs)
+            entering_states[number] = output.entering_state
+            if output.routed_experts is not None:
+                routed_experts[number] = output.routed_experts
+        return Decoded(stream, cache, entering_states, routed_experts)
 
     def finish(self, stream: Stream, execution: Execution) -> jax.Array:
         """The normed state that the head and the MTP layer read."""

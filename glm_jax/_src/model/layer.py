@@ -31,7 +31,7 @@ class LayerOutput(NamedTuple):
     stream: Stream
     cache: LayerCache
     entering_state: jax.Array
-    mlp_input: jax.Array
+    routed_experts: jax.Array | None  # [T, top_k]
 
 
 class DecoderLayer(nnx.Module):
@@ -70,8 +70,8 @@ class DecoderLayer(nnx.Module):
         partial: Partial
         if isinstance(self.mlp, MoE):
             with jax.named_scope("moe"):
-                partial = self.mlp(x, tokens.positions >= 0, defer=defer, kernels=kernels)
+                partial, experts = self.mlp(x, tokens.positions >= 0, defer=defer, kernels=kernels)
         else:
             with jax.named_scope("dense_mlp"):
-                partial = self.mlp(x, kernels=kernels)
-        return LayerOutput(Stream(partial, residual, topk_indices), cache, entering, x)
+                partial, experts = self.mlp(x, kernels=kernels), None
+        return LayerOutput(Stream(partial, residual, topk_indices), cache, entering, experts)

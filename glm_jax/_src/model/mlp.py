@@ -31,15 +31,15 @@ class MoE(nnx.Module):
 
     def __call__(
         self, x: jax.Array, valid: jax.Array, *, defer: bool, kernels: Kernels
-    ) -> MoEOutput:
-        """Returns this rank's partial. With `defer`, its top-k sum is left to the next norm.
+    ) -> tuple[MoEOutput, jax.Array]:
+        """Returns this rank's partial, and the experts that each row picked.
 
-        Rows that are not `valid` are padding: they may hold anything, and go to no expert.
+        With `defer`, the top-k sum is left to the next norm. Rows that are not `valid` are padding:
+        they may hold anything, and go to no expert.
         """
-        routed, shared = kernels.moe_block(x, valid, self.router, self.experts, self.shared)
-        return MoEOutput(
-            routed if defer else routed.finalize(), shared, self.config.routed_scaling_factor
-        )
+        routed, shared, ids = kernels.moe_block(x, valid, self.router, self.experts, self.shared)
+        scale = self.config.routed_scaling_factor
+        return MoEOutput(routed if defer else routed.finalize(), shared, scale), ids
 
     @property
     def router(self) -> Router:

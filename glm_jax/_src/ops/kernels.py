@@ -14,7 +14,6 @@ from glm_jax._src.ops.attention import kernels as attention_kernels
 from glm_jax._src.ops.attention import reference as attention_reference
 from glm_jax._src.ops.attention.block import AttentionStages
 from glm_jax._src.ops.moe import experts, router
-from glm_jax._src.ops.moe.output import UnfinalizedMoEOutput
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Kernels:
     attention: AttentionStages
     route: Callable[..., tuple[jax.Array, jax.Array]]
     routed_experts: Callable[..., tuple[jax.Array, jax.Array]]
-    moe_block: Callable[..., tuple[UnfinalizedMoEOutput, jax.Array]]
+    moe_block: Callable[..., experts.BlockOutput]
 
     def __str__(self) -> str:
         return self.name

@@ -143,6 +143,8 @@ def _work_bytes(
     stored = len(config.aux_hidden_state_layers) * model.hidden_size * layout.dtype.itemsize
     if len(layout.spans) > 1:
         stored = 2 * (stored + 2 * model.hidden_size * layout.dtype.itemsize + 4 * model.index_topk)
+    if config.enable_return_routed_experts:
+        stored += 4 * model.num_hidden_layers * model.num_experts_per_tok
     token += 2 * stored
     # Float32 rows over the vocabulary: the sampler's stages, and each slot's two tables.
     vocabulary_rows = 6 * max(slots * (1 + layout.drafts), ROWS_PER_CALL) + 4 * slots

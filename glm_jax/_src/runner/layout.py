@@ -46,10 +46,11 @@ class Layout:
         model = ModelConfig.from_folder(folder.path)
         model.check_tensor_parallel(config.tensor_parallel_size)
         for layer in config.aux_hidden_state_layers:
-            if layer not in range(model.num_hidden_layers):
+            if layer not in range(model.num_hidden_layers + 1):
                 raise ConfigError(
                     f"aux_hidden_state_layers names layer {layer!r}, "
-                    f"but the model has layers 0 to {model.num_hidden_layers - 1}"
+                    f"but the model has layers 0 to {model.num_hidden_layers - 1}, and "
+                    f"{model.num_hidden_layers} stands for its final state"
                 )
         checkpoint = None if is_dummy else Checkpoint(folder)
         drafts = _count_drafts(config, model, checkpoint)

@@ -43,16 +43,22 @@ class PendingStep:
 
         result = StepResult({}, {}, {})
         chunks = [None] * len(self.plan.decodes) + list(self.plan.chunks)
-        for run, chunk, verified in zip(self.runs, chunks, output.sampled.tolist(), strict=False):
+        for request, (run, chunk, verified) in enumerate(
+            zip(self.runs, chunks, output.sampled.tolist())
+        ):
             count, finite, *token_ids = verified
             kept_rows = run.rows if chunk else count
             if count:
                 sampled_scores = scores(run.first_row + kept_rows - count, count)
+                if output.scores is not None:
+                    sampled_scores = Scores(*(field[request, :count] for field in output.scores))
                 result.sampled[run.slot] = Sampled(token_ids[:count], sampled_scores, bool(finite))
             if chunk and chunk.prompt_logprobs is not None:
                 result.prompt_scores[run.slot] = scores(run.first_row, run.rows - count)
             if output.aux_states is not None:
                 result.aux_hidden_states[run.slot] = output.aux_states[run.first_row :][:kept_rows]
+            if output.routes is not None:
+                result.routed_experts[run.slot] = output.routes[run.first_row :][:kept_rows]
         return result
 
 

@@ -110,7 +110,10 @@ class Runner:
         """Applies a plan's admissions and page writes."""
         for admission in plan.admissions:
             self._scored_slots.discard(admission.slot)
-            if admission.params.logprobs is not None:
+            if (
+                admission.params.logprobs is not None
+                and self.config.logprobs_mode == "raw_logprobs"
+            ):
                 self._scored_slots.add(admission.slot)
             if self.stages[-1].is_local:
                 row = settings_row(admission, self.model_config.vocab_size)
@@ -137,7 +140,7 @@ class Runner:
         first, last = self.stages[0], self.stages[-1]
         for before, stage in zip([None, *self.stages], self.stages, strict=False):
             if before is not None:
-                like = stage.incoming_shapes(bucket, self.config.aux_hidden_state_layers)
+                like = stage.incoming_shapes(self.program(self.local_stages[0], bucket))
                 result = relay(result, like, before.mesh, stage.mesh)
             if stage.is_local:
                 result = stage.step(self.program(stage, bucket, finish), packed, result)
@@ -153,7 +156,17 @@ class Runner:
         synthetic = self.config.synthetic_acceptance_length
         widen = self.graphs_hold_collectives and stage.execution.workspace is None
         graphs: Graphs = "with collectives" if widen else "default"
-        return Program(bucket, self.sizes, stage.execution, aux_layers, synthetic, finish, graphs)
+        return Program(
+            bucket,
+            self.sizes,
+            stage.execution,
+            aux_layers,
+            synthetic,
+            finish,
+            graphs,
+            self.config.enable_return_routed_experts,
+            self.config.logprobs_mode == "processed_logprobs",
+        )
 
     def compile(self, steps: Iterable[tuple[Bucket, Finish | None]]) -> None:
         """Compiles these steps side by side, ahead of their first use."""

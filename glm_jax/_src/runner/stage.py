@@ -24,7 +24,6 @@ from glm_jax._src.runner.stable_program import (
     updater,
 )
 from glm_jax._src.step import state as slot_state
-from glm_jax._src.step.batch import Bucket
 from glm_jax._src.step.scoring import ROWS_PER_CALL, score
 from glm_jax._src.step.state import Cursor, LastStep, SamplerState, Settings
 from glm_jax._src.step.step import Handoff, Output, Program, State, run_step
@@ -36,7 +35,7 @@ from glm_jax._src.weights.placement import (
 )
 
 _PAGE_ENTRIES_PER_CALL = 512
-_HANDOFF_SPECS = Handoff._make([PER_RANK] + [REPLICATED] * 4)
+_HANDOFF_SPECS = Handoff._make([PER_RANK] + [REPLICATED] * 5)
 
 
 class Stage:
@@ -129,7 +128,7 @@ class Stage:
         )
         inputs = (
             self._int32_spec(program.bucket.packed_size + 1),
-            None if first else self.incoming_shapes(program.bucket, program.aux_layers),
+            None if first else self.incoming_shapes(program),
         )
         return trace_in_place(
             sharded,
@@ -159,16 +158,20 @@ class Stage:
             self._scorers[execution] = lowered.compile(compiler_options(self.platform, "none"))
         return self._scorers[execution]
 
-    def incoming_shapes(self, bucket: Bucket, aux_layers: tuple[int, ...]) -> Handoff:
-        config = self.span.config
+    def incoming_shapes(self, program: Program) -> Handoff:
+        config, bucket = self.span.config, program.bucket
+        routes = (bucket.tokens, self.span.layers.start, config.num_experts_per_tok)
         rows = jax.ShapeDtypeStruct((bucket.tokens, config.hidden_size), self.layout.dtype)
-        earlier = {layer for layer in aux_layers if layer < self.span.layers.start}
+        earlier = {layer for layer in program.aux_layers if layer < self.span.layers.start}
         return Handoff(
             abstract_shapes(rows, self.mesh, PER_RANK),
             self._replicated(rows),
             self._int32_spec(bucket.tokens, config.index_topk),
             self._replicated((rows,) * len(earlier)),
             self.state_shapes.cursor,
+            self._replicated(
+                jax.ShapeDtypeStruct(routes, np.int16) if program.returns_routes else None
+            ),
         )
 
     def release(self) -> None:

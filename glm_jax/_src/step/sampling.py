@@ -24,14 +24,28 @@ def sample(
     greedy = settings.temperature < _GREEDY_BELOW
 
     def draw() -> jax.Array:
-        temperature = jnp.where(greedy, 1, settings.temperature)[:, None, None]
-        gaps = jnp.abs(logits.max(-1, keepdims=True) - logits) / temperature
+        gaps = _gaps(logits, greedy, settings)
         keys = jax.vmap(jax.vmap(position_key, (None, 0)))(settings.seed, positions)
         noise = jax.vmap(jax.vmap(lambda key: _gumbel(key, logits.shape[-1])))(keys)
         noisy = jnp.where(_allowed(gaps, settings), noise - gaps, -jnp.inf)
         return jnp.where(greedy[:, None, None], logits, noisy).argmax(-1)
 
     return lax.cond(greedy.all(), lambda: logits.argmax(-1), draw)
+
+
+def processed_logprobs(
+    logits: jax.Array, drafts: jax.Array, positions: jax.Array, settings: Settings
+) -> jax.Array:
+    """Of the distribution that `sample` draws from. A greedy request has no temperature or cut."""
+    greedy = settings.temperature < _GREEDY_BELOW
+    gaps = _gaps(_adjust(logits, drafts, positions, settings), greedy, settings)
+    kept = greedy[:, None, None] | _allowed(gaps, settings)
+    return jax.nn.log_softmax(jnp.where(kept, -gaps, -jnp.inf))
+
+
+def _gaps(logits: jax.Array, greedy: jax.Array, settings: Settings) -> jax.Array:
+    temperature = jnp.where(greedy, 1, settings.temperature)[:, None, None]
+    return jnp.abs(logits.max(-1, keepdims=True) - logits) / temperature
 
 
 def position_key(seed: jax.Array, position: jax.Array) -> jax.Array:

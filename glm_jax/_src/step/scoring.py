@@ -16,8 +16,11 @@ def score(
 ) -> tuple[jax.Array, ...]:
     """The fields of `Scores`, for the tokens that follow `rows`."""
     logprobs = jax.nn.log_softmax(head(last_step.hidden[rows], execution))
-    tokens = last_step.following[rows]
-    own = logprobs[jnp.arange(len(rows)), tokens]
+    return summarize(logprobs, last_step.following[rows])
+
+
+def summarize(logprobs: jax.Array, tokens: jax.Array) -> tuple[jax.Array, ...]:
+    own = logprobs[jnp.arange(len(tokens)), tokens]
     top_logprobs, top_ids = jax.lax.top_k(logprobs, MAX_LOGPROBS)
     # A tie goes to the lower id, as in `top_k`.
     is_lower_id = jnp.arange(logprobs.shape[1]) < tokens[:, None]

@@ -15,6 +15,8 @@ from glm_jax._src.model.layer import Stream
 from glm_jax._src.ops.attention.cache import KVCache
 from glm_jax._src.step.batch import Batch, Bucket, unpack
 from glm_jax._src.step.drafting import Drafts, draft
+from glm_jax._src.step.sampling import processed_logprobs
+from glm_jax._src.step.scoring import summarize
 from glm_jax._src.step.state import Cursor, LastStep, SamplerState
 from glm_jax._src.step.verify import following_tokens, last_tokens, sampling_rows, verify
 
@@ -31,6 +33,9 @@ class Program:
     # What becomes of the last hidden states, if not `sample_and_draft`.
     finish: "Finish | None" = None
     graphs: Graphs = "default"
+    returns_routes: bool = False
+    # Whether the step scores its tokens itself, as the sampler saw them.
+    processed_logprobs: bool = False
 
 
 class State(NamedTuple):
@@ -49,12 +54,16 @@ class Handoff(NamedTuple):
     topk_indices: jax.Array | None
     aux_states: tuple[jax.Array, ...]
     cursor: Cursor
+    routes: jax.Array | None = None
 
 
 class Output(NamedTuple):
     # int32, a row a request: how many tokens it yielded, whether they are sound, then the tokens.
     sampled: jax.Array
     aux_states: jax.Array | None = None  # [T, layers, hidden]
+    routes: jax.Array | None = None  # int16 [T, layers, top_k]
+    # With `processed_logprobs`: the fields of `Scores`, [requests, 1 + drafts, ...].
+    scores: tuple[jax.Array, ...] | None = None
     # Whatever another `Program.finish` reports.
     extra: jax.Array | None = None
     # The step that each rank believes it ran.
@@ -97,10 +106,11 @@ def run_step(
     aux_states += tuple(
         decoded.entering_states[layer] for layer in model.span.layers if layer in program.aux_layers
     )
+    routes = _routes(model, decoded, incoming) if program.returns_routes else None
     if not model.span.is_last:
         partial, residual, topk_indices = decoded.stream
         partial = partial if isinstance(partial, jax.Array) else partial.finalize()
-        return state, Handoff(partial, residual, topk_indices, aux_states, cursor)
+        return state, Handoff(partial, residual, topk_indices, aux_states, cursor, routes)
 
     forward = Forward(batch, decoded, model.finish(decoded.stream, execution))
     state, output = (program.finish or sample_and_draft)(program, model, state, forward)[:2]
@@ -108,10 +118,22 @@ def run_step(
         # Exchanges pair up by order alone. Had a rank skipped one and carried on, they would all
         # have completed on the wrong data, and only this last one would show it.
         output = output._replace(step_numbers=execution.gather(number[None]).ravel())
+    if model.span.layers.stop in program.aux_layers:
+        aux_states += (forward.hidden,)
     if aux_states:
         order = [sorted(set(program.aux_layers)).index(layer) for layer in program.aux_layers]
         output = output._replace(aux_states=jnp.stack([aux_states[i] for i in order], 1))
-    return state, output
+    return state, output._replace(routes=routes)
+
+
+def _routes(model: Decoder, decoded: Decoded, incoming: Handoff | None) -> jax.Array:
+    """The experts of every layer up to this stage's last, with -1 for a dense layer."""
+    shape = (len(decoded.stream.residual), model.span.config.num_experts_per_tok)
+    own = [decoded.routed_experts.get(layer, jnp.full(shape, -1)) for layer in model.span.layers]
+    routes = jnp.stack(own, 1).astype(jnp.int16)
+    if incoming is None or incoming.routes is None:
+        return routes
+    return jnp.concatenate([incoming.routes, routes], 1)
 
 
 def sample_and_draft(
@@ -153,7 +175,12 @@ def sample_and_draft(
         jax.tree.map(_overwrite_start, last_step, this_step),
     )
     sampled = jnp.column_stack([verified.counts, verified.finite, verified.token_ids])
-    return State(cache, cursor, sampler), Output(sampled), drafts
+    scores = None
+    if program.processed_logprobs:
+        positions = batch.tokens.positions[rows] + 1
+        logprobs = processed_logprobs(logits, batch.token_ids[rows[:, 1:]], positions, own)
+        scores = jax.vmap(summarize)(logprobs, verified.token_ids)
+    return State(cache, cursor, sampler), Output(sampled, scores=scores), drafts
 
 
 def _overwrite_start(kept: jax.Array, new: jax.Array) -> jax.Array:

@@ -26,24 +26,27 @@ _SLAB_COLUMNS, _SLAB_TOKEN_WORDS = 256, 132
 _MAX_LOGIT_PARTS = 8
 _REFERENCE_TILE = 128
 
+# The routed experts' rows, the shared expert's output, and the picked experts [T, top_k].
+BlockOutput = tuple[UnfinalizedMoEOutput, jax.Array, jax.Array]
+
 
 def moe_block_reference(
     x: jax.Array, valid: jax.Array, router: Router, experts: Experts, shared: SharedExpert
-) -> tuple[UnfinalizedMoEOutput, jax.Array]:
-    """Routes `x` [T, H] and runs its experts. Returns their rows and the shared expert's output."""
+) -> BlockOutput:
+    """Routes `x` [T, H] and runs its experts."""
     ids, weights = route_reference(x, valid, router)
     rows, route_map = routed_experts_reference(x, ids, experts)
-    return UnfinalizedMoEOutput(rows, weights, route_map), _shared_expert(x, shared)
+    return UnfinalizedMoEOutput(rows, weights, route_map), _shared_expert(x, shared), ids
 
 
 def moe_block_cuda(
     x: jax.Array, valid: jax.Array, router: Router, experts: Experts, shared: SharedExpert
-) -> tuple[UnfinalizedMoEOutput, jax.Array]:
+) -> BlockOutput:
     if len(x) <= MAX_DECODE_TOKENS:
         return _decode_block(x, valid, router, experts, shared)
     ids, weights = route_cuda(x, valid, router)
     rows, route_map = routed_experts_cuda(x, ids, experts)
-    return UnfinalizedMoEOutput(rows, weights, route_map), _shared_expert(x, shared)
+    return UnfinalizedMoEOutput(rows, weights, route_map), _shared_expert(x, shared), ids
 
 
 def routed_experts_cuda(
@@ -62,7 +65,7 @@ def routed_experts_cuda(
 
 def _decode_block(
     x: jax.Array, valid: jax.Array, router: Router, experts: Experts, shared: SharedExpert
-) -> tuple[UnfinalizedMoEOutput, jax.Array]:
+) -> BlockOutput:
     _require_kernel(x, experts, router.top_k)
     tokens, hidden = x.shape
     routes = tokens * router.top_k
@@ -78,10 +81,10 @@ def _decode_block(
         _scratch(x, router.top_k),
     )
     operands = [x, valid, router.weight, router.bias, *experts, *shared]
-    rows, weights, route_map, shared_output, *_ = cuda_call(
+    rows, weights, route_map, shared_output, *_, ids, _ = cuda_call(
         "glm_moe_decode", operands, results, normalize=router.normalize
     )
-    return UnfinalizedMoEOutput(rows, weights, route_map), shared_output
+    return UnfinalizedMoEOutput(rows, weights, route_map), shared_output, ids
 
 
 @jax.jit

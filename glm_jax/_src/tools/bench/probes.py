@@ -3,7 +3,6 @@
 import jax.numpy as jnp
 
 from glm_jax._src.model.decoder import Decoder
-from glm_jax._src.model.mlp import MoE
 from glm_jax._src.step.step import Forward, Output, Program, State
 
 
@@ -22,13 +21,6 @@ def count_experts(
 ) -> tuple[State, Output]:
     """As `stop_at_logits`. Its `extra` is how many distinct experts each MoE layer picked."""
     state, output = stop_at_logits(program, model, state, forward)
-    valid, route = forward.batch.tokens.positions >= 0, program.execution.kernels.route
-    picks = jnp.stack(
-        [
-            route(forward.decoded.mlp_inputs[number], valid, layer.mlp.router)[0].ravel()
-            for number, layer in zip(model.span.layers, model.layers, strict=True)
-            if isinstance(layer.mlp, MoE)
-        ]
-    )
+    picks = jnp.stack([ids.ravel() for ids in forward.decoded.routed_experts.values()])
     experts = jnp.arange(model.span.config.n_routed_experts)
     return state, output._replace(extra=(picks[..., None] == experts).any(1).sum(1))
