@@ -10,7 +10,15 @@ import os
 import queue
 import time
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from typing import TYPE_CHECKING, Any
 
 from tqdm.auto import tqdm
@@ -23,6 +31,7 @@ from glm_jax._src.engine.engine import Engine
 from glm_jax._src.engine.jobs import Job, Params, Prompt, make_job, make_jobs
 from glm_jax._src.engine.outputs import RequestOutput, join_deltas, parse_chat
 from glm_jax._src.engine.replicas import Replicas
+from glm_jax._src.engine.residency import Residency
 from glm_jax._src.text.chat_template import ChatPrompt, ChatTemplate
 from glm_jax._src.text.declared_tools import DeclaredTools
 from glm_jax._src.text.grammar.compiler import ToolChoice
@@ -30,6 +39,10 @@ from glm_jax._src.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     import jax
+
+    from glm_jax._src.nn.model import GlmForCausalLM
+
+    Weights = GlmForCausalLM | Mapping[str, Any] | Iterable[tuple[str, Any]]
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -58,12 +71,14 @@ class LLM:
             options.setdefault("tensor_parallel_size", max(mesh.size // stages, 1))
         config = EngineConfig(model=None if model is None else os.fspath(model), **options)
         self._replicas = Replicas.start(config, mesh)
+        self._residency = Residency(self._replicas)
         weakref.finalize(self, self._replicas.close)
 
     @classmethod
     def _from_engine(cls, engine: Engine) -> LLM:
         llm = cls.__new__(cls)
         llm._replicas = Replicas([engine])
+        llm._residency = Residency(llm._replicas)
         return llm
 
     def generate(
@@ -165,6 +180,27 @@ class LLM:
     def reset_prefix_cache(self) -> None:
         for engine in self._replicas.engines:
             engine.reset_prefix_cache()
+
+    def update_weights(self, source: Weights) -> None:
+        """Replaces weights in place, once open requests have ended, and clears the caches.
+
+        `source` is a `GlmForCausalLM`, or a mapping or iterator of names and unquantized arrays:
+        all of the model or any part. A model or mapping is checked before anything changes. If an
+        update fails midway, requests are refused until every weight has been given again.
+        """
+        state_dict = getattr(source, "state_dict", None)
+        self._residency.update_weights(state_dict() if state_dict else source)
+
+    def sleep(self, level: int = 1) -> None:
+        """Gives the cache's memory back to JAX, and at level 2 the weights' too.
+
+        It waits for open requests, and refuses new ones until `wake_up`.
+        """
+        self._residency.sleep(level)
+
+    def wake_up(self) -> None:
+        """Takes the memory again. After level 2, `update_weights` must also give every weight."""
+        self._residency.wake_up()
 
     def close(self) -> None:
         """Aborts open requests and frees the devices' memory."""

@@ -32,6 +32,10 @@ class RankGroup:
         self._followers = followers
         self._closed = False
 
+    @property
+    def has_followers(self) -> bool:
+        return self._followers is not None
+
     def call(self, target: process.Target, *args: Any) -> Any:
         """Calls the runner's method of that name, or `target(runner, *args)`, on every rank.
 

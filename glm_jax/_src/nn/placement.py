@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from glm_jax._src.core.errors import ConfigError
 
@@ -76,8 +76,3 @@ def _run_on_mesh(
             results = PartitionSpec(tuple(name for name in axes if name in mesh.explicit_axes))
             partitioned = jax.sharding.auto_axes(partitioned, out_sharding=results)
         return partitioned(model, inputs)
-
-
-def automatic(mesh: Mesh) -> Mesh:
-    """The same mesh, with XLA choosing the shardings along every axis."""
-    return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))

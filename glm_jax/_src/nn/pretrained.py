@@ -19,11 +19,12 @@ from glm_jax._src.core.errors import CheckpointError, ConfigError
 from glm_jax._src.core.json_file import read_json_object
 from glm_jax._src.core.model_config import ModelConfig
 from glm_jax._src.nn.layers import Linear
-from glm_jax._src.nn.placement import Placement, automatic
+from glm_jax._src.nn.placement import Placement
 from glm_jax._src.weights import audit, writer
 from glm_jax._src.weights.checkpoint import CheckpointSource
 from glm_jax._src.weights.description import ExpertMatrices, Vector, Weight, layer_name
 from glm_jax._src.weights.names import Parameter, expert_module, parameters
+from glm_jax._src.weights.placement import automatic
 from glm_jax._src.weights.shards import Checkpoint
 
 _COMPANION_FILES = (

@@ -14,6 +14,7 @@ from glm_jax._src.core.errors import ConfigError
 from glm_jax._src.core.model_config import ModelConfig
 from glm_jax._src.model.decoder import Span
 from glm_jax._src.ops.attention.cache import KVCache, kv_cache_shapes
+from glm_jax._src.weights.arrays import ArraySource
 from glm_jax._src.weights.audit import check_tensors
 from glm_jax._src.weights.checkpoint import CheckpointSource
 from glm_jax._src.weights.dummy import DummySource
@@ -71,6 +72,10 @@ class Layout:
         if self.checkpoint is None:
             return DummySource(self.model, rank, self.ranks, self.dtype, abstract)
         return CheckpointSource(self.checkpoint, rank, self.ranks, self.dtype, abstract)
+
+    def array_source(self) -> ArraySource:
+        whole = dataclasses.replace(self, ranks=1).source(0)
+        return ArraySource(self.model, whole, has_mtp=self.drafts > 0)
 
     @functools.cached_property
     def stores(self) -> dict[Span, WeightStore]:

@@ -36,6 +36,7 @@ from glm_jax._src.step.batch import Bucket, RowRange, lay_out, pack
 from glm_jax._src.step.scoring import ROWS_PER_CALL
 from glm_jax._src.step.state import settings_row
 from glm_jax._src.step.step import Finish, Output, Program
+from glm_jax._src.weights.arrays import Piece
 from glm_jax._src.weights.placement import AXIS
 
 logger = logging.getLogger(__name__)
@@ -192,6 +193,22 @@ class Runner:
         if self.stages[-1].is_local:
             jax.block_until_ready(self.stages[-1].score(np.zeros(ROWS_PER_CALL, np.int32)))
         self.check()
+
+    def write_weights(self, piece: Piece) -> None:
+        for stage in self.local_stages:
+            stage.write_weights(piece)
+
+    def wait_for_weights(self) -> None:
+        jax.block_until_ready([getattr(stage, "weights", None) for stage in self.local_stages])
+
+    def sleep(self, with_weights: bool) -> None:
+        for stage in self.local_stages:
+            stage.sleep(with_weights)
+
+    def wake_up(self) -> None:
+        for stage in self.local_stages:
+            stage.wake_up()
+        self.warm_up()
 
     def move_pages(self, moves: PageMoves) -> None:
         assert self.offload is not None

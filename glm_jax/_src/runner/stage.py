@@ -27,14 +27,17 @@ from glm_jax._src.step import state as slot_state
 from glm_jax._src.step.scoring import ROWS_PER_CALL, score
 from glm_jax._src.step.state import Cursor, LastStep, SamplerState, Settings
 from glm_jax._src.step.step import Handoff, Output, Program, State, run_step
+from glm_jax._src.weights.arrays import Piece
 from glm_jax._src.weights.placement import (
     PER_RANK,
     REPLICATED,
     abstract_shapes,
     device_zeros,
 )
+from glm_jax._src.weights.rewrite import Rewriter
 
 _PAGE_ENTRIES_PER_CALL = 512
+_STATE = ("cache", "cursor", "sampler", "page_table", "_gaps")
 _HANDOFF_SPECS = Handoff._make([PER_RANK] + [REPLICATED] * 5)
 
 
@@ -56,12 +59,30 @@ class Stage:
         self.store = layout.stores[span]
         self.weight_shapes = abstract_shapes(self.store.shapes, mesh, PER_RANK)
         self.state_shapes, self._table_shape = self._replicated(jax.eval_shape(self._empty))
+        self._rewriter = Rewriter(self.store, mesh, layout.ranks, layout.dtype)
         self._steps: dict[Program, StableProgram] = {}
         self._scorers: dict[Execution, jax.stages.Compiled] = {}
 
     def load(self, on_group: Callable[[], object]) -> None:
         """Reads each of this process's ranks onto its device, then makes the empty state."""
         self.weights = self.store.load(self.layout.source, self.mesh, on_group)
+        self.wake_up()
+
+    def write_weights(self, piece: Piece) -> None:
+        self._require_weights()
+        self._rewriter.write(self.weights, piece)
+
+    def sleep(self, with_weights: bool) -> None:
+        """Gives the memory of the state back to JAX's pool. The compiled programs stay."""
+        for name in _STATE + ("weights",) * with_weights:
+            for array in jax.tree.leaves(self.__dict__.pop(name, None)):
+                if not array.is_deleted():
+                    array.block_until_ready().delete()
+
+    def wake_up(self) -> None:
+        """Makes the empty state, and zeros for any weights that `sleep` gave back."""
+        self.sleep(with_weights=False)
+        self._require_weights()
         state, self.page_table = device_zeros((self.state_shapes, self._table_shape))
         self.cache, self.cursor, self.sampler = state
         self._gaps = leave_small_gaps(self.mesh)
@@ -176,10 +197,16 @@ class Stage:
 
     def release(self) -> None:
         """Frees the device memory now, whoever may still refer to the stage."""
-        for name in ("weights", "cache", "cursor", "sampler", "page_table", "_gaps"):
+        for name in ("weights", *_STATE):
             self.__dict__.pop(name, None)
         self._steps.clear()
         self._scorers.clear()
+
+    def _require_weights(self) -> None:
+        # A write that was interrupted may have lost the stacks that it donated.
+        if not hasattr(self, "weights") or any(stack.is_deleted() for stack in self.weights):
+            self.__dict__.pop("weights", None)
+            self.weights = self.store.allocate(self.mesh)
 
     def _empty(self) -> tuple[State, jax.Array]:
         shapes = self.layout.cache_shapes(self.span, self.sizes.num_pages)

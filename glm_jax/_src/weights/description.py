@@ -67,6 +67,13 @@ class Group(NamedTuple):
     weights: Mapping[str, Weight]
     # Takes the config, and one rank's slice of each weight by keyword. It names its results.
     pack: Callable[..., Arrays] = _as_read
+    # (vector, matrices) that `pack` multiplies. Apart from these, it only moves values about.
+    folds: tuple[tuple[str, tuple[str, ...]], ...] = ()
+
+    @property
+    def first_weight(self) -> Weight:
+        """Tells the group from all others."""
+        return next(iter(self.weights.values()))
 
     @property
     def has_experts(self) -> bool:
@@ -152,7 +159,8 @@ def attention_groups(config: ModelConfig, block: str, has_indexer: bool) -> list
             "index_k_gain": Vector(f"{block}.indexer.k_norm.weight", width),
             "index_k_bias": Vector(f"{block}.indexer.k_norm.bias", width),
         }
-    return [Group(block, weights, _pack_attention)]
+    folds = (("q_a_norm", ("q_b", "index_q") if has_indexer else ("q_b",)),)
+    return [Group(block, weights, _pack_attention, folds)]
 
 
 def dense_mlp_groups(config: ModelConfig, block: str) -> list[Group]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 AXIS = "tp"
 PER_RANK = PartitionSpec(AXIS)
@@ -42,6 +42,11 @@ def own_copy(array: jax.Array) -> jax.Array:
     return array.addressable_data(0)
 
 
+def automatic(mesh: Mesh) -> Mesh:
+    """The same mesh, with XLA choosing the shardings along every axis."""
+    return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+
+
 def local_ranks(mesh: Mesh) -> dict[int, jax.Device]:
     """This process's devices of a mesh with the one axis, by rank."""
     return {rank: d for rank, d in enumerate(mesh.devices) if d in mesh.local_devices}
@@ -62,7 +67,9 @@ def device_zeros(shapes: Any) -> Any:
 
 @functools.lru_cache(maxsize=64)
 def _zeros_program(shapes: tuple[jax.ShapeDtypeStruct, ...]) -> Callable[[], list[jax.Array]]:
-    return jax.jit(
+    # Compiled here, so that no setting of a later caller's thread compiles it again.
+    zeros = jax.jit(
         lambda: [jnp.zeros(like.shape, like.dtype) for like in shapes],
         out_shardings=shardings_of(list(shapes)),
     )
+    return zeros.lower().compile()

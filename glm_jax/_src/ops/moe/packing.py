@@ -51,7 +51,7 @@ class Experts(NamedTuple):
 
     @property
     def format(self) -> ExpertFormat:
-        return _FORMATS[self.down.shape[-1]]
+        return format_of(self.down)
 
     @property
     def width(self) -> int:
@@ -64,6 +64,10 @@ class SharedExpert(NamedTuple):
 
     gate_up: Operand
     down: Operand
+
+
+def format_of(blocks: Operand) -> ExpertFormat:
+    return _FORMATS[blocks.shape[-1]]
 
 
 @jax.jit
@@ -97,7 +101,7 @@ def unpack_dense(blocks: jax.Array) -> jax.Array:
 
 def project(x: jax.Array, blocks: jax.Array) -> jax.Array:
     """`x` [T, K] through one packed matrix, in float32 and without its global scale."""
-    x, stored = x.astype(jnp.float32), _FORMATS[blocks.shape[-1]]
+    x, stored = x.astype(jnp.float32), format_of(blocks)
     if stored == "nvfp4":
         # Interleaving the planes again would cost the CPU five times what decoding them does.
         planes = x.reshape(len(x), -1, 8).transpose(2, 0, 1)

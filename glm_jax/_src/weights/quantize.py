@@ -1,0 +1,64 @@
+"""Quantizes an expert's matrix on the device, to the same bits as `writer.py` does on the host."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from glm_jax._src.ops.moe.stored import FP8_BLOCK, NVFP4_BLOCK
+from glm_jax._src.weights.formats import FP8_TILE
+
+_E2M1_MAX = 6.0
+_E4M3_MAX = 448.0
+_E4M3_STEP = 2.0**-9  # The spacing of its smallest values.
+# Halfway between neighbouring E2M1 values: 0, 0.5, 1, 1.5, 2, 3, 4, 6.
+_E2M1_EDGES = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
+
+
+def to_nvfp4(part: jax.Array, largest: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Codes, block scales and the global scale of `part` of a matrix with that `largest` size."""
+    groups = part.astype(jnp.float32).reshape(len(part), -1, NVFP4_BLOCK)
+    global_scale = _scale_to(largest.astype(jnp.float32), _E2M1_MAX * _E4M3_MAX)
+    scales = _scale_to(jnp.abs(groups).max(-1), _E2M1_MAX * global_scale)
+    scales = _round_to_e4m3(jnp.maximum(scales, _E4M3_STEP))
+    size = _divide(jnp.abs(groups), (scales * global_scale)[..., None])
+    codes = jnp.signbit(groups).astype(jnp.uint8) << 3
+    for code, edge in enumerate(_E2M1_EDGES):
+        codes += size >= edge if code % 2 else size > edge  # A tie goes to the even code.
+    pairs = codes.reshape(len(part), -1, 2)
+    return pairs[..., 0] | pairs[..., 1] << 4, scales.astype(jnp.float8_e4m3fn), global_scale
+
+
+def fp8_scales(matrix: jax.Array) -> jax.Array:
+    """The scale of each published tile of a whole matrix, given for each `FP8_BLOCK` square."""
+    rows, columns = matrix.shape
+    padded = jnp.pad(jnp.abs(matrix), ((0, -rows % FP8_TILE), (0, -columns % FP8_TILE)))
+    tiles = padded.reshape(-1, FP8_TILE, padded.shape[1] // FP8_TILE, FP8_TILE)
+    scales = _scale_to(tiles.max((1, 3)).astype(jnp.float32), _E4M3_MAX)
+    return _spread(scales, FP8_TILE // FP8_BLOCK)[: rows // FP8_BLOCK, : columns // FP8_BLOCK]
+
+
+def to_fp8(part: jax.Array, scales: jax.Array) -> jax.Array:
+    scaled = _divide(part.astype(jnp.float32), _spread(scales, FP8_BLOCK))
+    return _round_to_e4m3(scaled).astype(jnp.float8_e4m3fn)
+
+
+def _spread(scales: jax.Array, times: int) -> jax.Array:
+    return scales.repeat(times, axis=0).repeat(times, axis=1)
+
+
+def _scale_to(largest: jax.Array, limit: jax.Array | float) -> jax.Array:
+    """1 where there is nothing to scale. NaN stays, so that the engine will report it."""
+    return jnp.where(largest == 0, 1, _divide(largest, jnp.float32(limit)))
+
+
+def _divide(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Correctly rounded. XLA's float32 division may be off by a bit, which would flip ties."""
+    with jax.enable_x64():
+        return (a.astype(np.float64) / b.astype(np.float64)).astype(jnp.float32)
+
+
+def _round_to_e4m3(x: jax.Array) -> jax.Array:
+    """Still in float32. Some backends convert by way of float16, and so round twice."""
+    x = jnp.clip(x, -_E4M3_MAX, _E4M3_MAX)
+    subnormal = jnp.round(x / _E4M3_STEP) * _E4M3_STEP
+    return jnp.where(jnp.abs(x) < 8 * _E4M3_STEP, subnormal, jax.lax.reduce_precision(x, 8, 3))
