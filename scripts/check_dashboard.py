@@ -10,6 +10,7 @@ import asyncio
 import json
 import math
 import socket
+import string
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -24,7 +25,8 @@ from yarl import URL
 def queries(node: Any, model: str) -> Iterator[str]:
     """Every query of a dashboard, with Grafana's variables filled in."""
     if isinstance(node, dict) and "expr" in node:
-        yield node["expr"].replace("$model_name", model).replace("$__rate_interval", "1m")
+        values = {"model_name": model, "__rate_interval": "1m", "job": ".*", "instance": ".*"}
+        yield string.Template(node["expr"]).safe_substitute(values)
     elif isinstance(node, dict | list):
         for child in node.values() if isinstance(node, dict) else node:
             yield from queries(child, model)

@@ -170,7 +170,7 @@ class Generation:
             self._ticket.sequence_ended()
             self._metrics.record_end(times, delta.finish_reason, len(choice.prompt_ids))
             if not self._num_running:
-                self._metrics.record_request(self._times, self._n)
+                self._metrics.record_request(self._times, self._n, choice.params.max_tokens)
 
     def _dropped(self) -> None:
         message = (

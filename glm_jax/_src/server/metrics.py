@@ -40,6 +40,7 @@ _HISTOGRAMS: dict[str, tuple[str, Sequence[float]]] = {
     "request_prefill_kv_computed_tokens": ("Prompt tokens that were not cached.", _TOKENS),
     "request_generation_tokens": ("Reply length.", _TOKENS),
     "request_max_num_generation_tokens": ("The longest reply among a prompt's choices.", _TOKENS),
+    "request_params_max_tokens": ("The maximum that a request set.", _TOKENS),
     "request_params_n": ("Choices for a prompt.", (1, 2, 5, 10, 20)),
 }
 
@@ -114,7 +115,11 @@ class Metrics:
                 request_time_per_output_token_seconds=decode_time / (times.num_tokens - 1)
             )
 
-    def record_request(self, sequences: Sequence[SequenceTimes], n: int) -> None:
+    def record_request(
+        self, sequences: Sequence[SequenceTimes], n: int, max_tokens: int | None
+    ) -> None:
+        if max_tokens is not None:
+            self._observe(request_params_max_tokens=max_tokens)
         for start in range(0, len(sequences), n):
             longest = max(times.num_tokens for times in sequences[start : start + n])
             self._observe(request_max_num_generation_tokens=longest, request_params_n=n)
@@ -155,16 +160,35 @@ class Metrics:
         ]:
             yield self._sample(CounterMetricFamily, name, description, value)
 
-        accepted = CounterMetricFamily(
-            "vllm:spec_decode_num_accepted_tokens_per_pos",
-            "Kept drafts at each draft position.",
-            labels=[*self._labels, "position"],
-        )
-        for position, count in enumerate(stats.accepted_per_position):
-            accepted.add_metric([*self._labels.values(), str(position)], count)
-        yield accepted
+        yield from self._breakdowns(stats)
         yield self._step_sizes(stats)
         yield self._cache_config(stats)
+
+    def _breakdowns(self, stats: EngineStats) -> Iterator[Metric]:
+        """The metrics that have one more label."""
+        on_device, on_host = stats.prefix_cache_hits, stats.host_cache_hits
+        sources = {
+            "local_compute": stats.prompt_tokens - on_device - on_host,
+            "local_cache_hit": on_device,
+            "external_kv_transfer": on_host,
+        }
+        positions = {str(i): count for i, count in enumerate(stats.accepted_per_position)}
+        tiers = {"device": on_device, "host": on_host}
+        reasons = {"capacity": stats.num_waiting, "deferred": 0}
+        # Without this one, vLLM's status board shows a server as down.
+        states = {"awake": 1, "weights_offloaded": 0, "discard_all": 0}
+        counter, gauge = CounterMetricFamily, GaugeMetricFamily
+        for family, name, label, values in [
+            (counter, "spec_decode_num_accepted_tokens_per_pos", "position", positions),
+            (counter, "prompt_tokens_by_source", "source", sources),
+            (counter, "prompt_tokens_cached_by_source", "source", tiers),
+            (gauge, "num_requests_waiting_by_reason", "reason", reasons),
+            (gauge, "engine_sleep_state", "sleep_state", states),
+        ]:
+            metric = family(f"vllm:{name}", f"For each {label}.", labels=[*self._labels, label])
+            for key, value in values.items():
+                metric.add_metric([*self._labels.values(), key], value)
+            yield metric
 
     def _step_sizes(self, stats: EngineStats) -> Metric:
         metric = HistogramMetricFamily(
