@@ -1,10 +1,13 @@
-"""Prefix hits through the CUDA kernels, the FP8 cache and pinned host memory."""
+"""The engine through the CUDA kernels, the FP8 cache and pinned host memory."""
+
+import dataclasses
 
 import numpy as np
 import pytest
 
 from glm_jax import LLM, SamplingParams
 from tests.support.checkpoints import KERNEL_SIZES, make_checkpoint, make_prompt
+from tests.support.constraints import random_case, run_cases
 
 
 @pytest.mark.gpu
@@ -22,3 +25,19 @@ def test_a_hit_on_the_host_equals_one_on_the_device(tmp_path):
     np.testing.assert_allclose(
         host.outputs[0].cumulative_logprob, device.outputs[0].cumulative_logprob, atol=0.02
     )
+
+
+@pytest.mark.gpu
+def test_masks_reach_steps_that_are_already_running(tmp_path):
+    make_checkpoint(tmp_path, "modelopt-nvfp4", mtp=True, num_hidden_layers=2, **KERNEL_SIZES)
+    with LLM(tmp_path, max_num_seqs=2, max_num_batched_tokens=128, kv_cache_tokens=1024) as llm:
+        tokenizer, kinds = llm.get_tokenizer(), ["json", "required", "free", "named"] * 6
+        cases = [random_case(seed, tokenizer, kind, 200) for seed, kind in enumerate(kinds)]
+        # Scoring is launched behind a step that still waits.
+        scored = dataclasses.replace(cases[0].params, logprobs=2, prompt_logprobs=2)
+        cases[0] = cases[0]._replace(params=scored)
+        outputs = run_cases(llm._engine, cases)
+    ended = [pair for pair in zip(cases, outputs) if pair[1].finish_reason == "stop"]
+    for case, output in ended:
+        case.check(tokenizer, output.token_ids)
+    assert len(ended) >= 12

@@ -18,6 +18,7 @@ from glm_jax._src.distributed import RankGroup
 from glm_jax._src.engine.engine import Engine
 from glm_jax._src.engine.outputs import join_deltas
 from tests.support.checkpoints import make_checkpoint, make_prompt
+from tests.support.constraints import assert_valid_calls, parse, random_case, run_cases, tool
 from tests.support.offload import slow_down
 from tests.support.runners import with_draft_logits
 
@@ -79,7 +80,9 @@ def narrowed(llm, **sizes):
     view = SimpleNamespace(
         sizes=dataclasses.replace(runner.sizes, **sizes),
         offload=runner.offload,
+        buckets=runner.buckets,
         launch=runner.launch,
+        post_masks=runner.post_masks,
         move_pages=runner.move_pages,
     )
     with Engine(llm._engine.config, RankGroup(view)) as engine:
@@ -171,6 +174,42 @@ def test_batching_hits_preemption_and_offload_change_no_token(busy, traffic, chu
     assert stats.preemptions and stats.host_cache_hits
     assert 0 < stats.num_accepted_tokens < stats.num_draft_tokens
     assert stats.pages_used == 0
+
+
+def test_constrained_replies_validate_and_are_those_of_a_solo_run(busy, solo):
+    tokenizer, kinds = solo.get_tokenizer(), ["json", "required", "named", "json", "free"] * 8
+    cases = [
+        random_case(seed, tokenizer, kind, 20 if kind == "free" else 150)
+        for seed, kind in enumerate(kinds)
+    ]
+    with narrowed(busy, max_model_len=320, num_pages=12) as engine:
+        outputs, stats = run_cases(engine, cases), engine.stats()
+    assert stats.preemptions and 0 < stats.num_accepted_tokens < stats.num_draft_tokens
+    assert outputs == run_cases(solo._engine, cases)
+    ended = [pair for pair in zip(cases, outputs) if pair[1].finish_reason == "stop"]
+    for case, output in ended:
+        case.check(tokenizer, output.token_ids)
+    assert len(ended) >= 24
+
+
+def test_tool_choice_none_keeps_the_prompt_and_lets_no_call_be_sampled(busy):
+    tokenizer, tools = busy.get_tokenizer(), [tool("f", {"properties": {"n": {"const": 1}}})]
+    call = tokenizer.control_id("<tool_call>")
+    params = SamplingParams(temperature=0, max_tokens=40, logit_bias={call: 100})
+    auto, none, required = (
+        busy.chat(
+            [{"role": "user", "content": "Hi"}],
+            params,
+            tools=tools,
+            tool_choice=choice,
+            parallel_tool_calls=choice != "required",
+            chat_template_kwargs={"enable_thinking": False},
+        )[0]
+        for choice in ("auto", "none", "required")
+    )
+    assert none.prompt_token_ids == auto.prompt_token_ids and none.num_cached_tokens
+    assert call in auto.outputs[0].token_ids and call not in none.outputs[0].token_ids
+    assert_valid_calls(parse(tokenizer, required.outputs[0].token_ids, tools), tools)
 
 
 def test_a_hit_on_the_device_changes_no_token_and_no_prompt_score(busy, traffic):

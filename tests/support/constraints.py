@@ -8,7 +8,6 @@ from typing import NamedTuple
 import jsonschema_rs
 
 from glm_jax import SamplingParams, StructuredOutputsParams
-from glm_jax._src.engine.outputs import join_deltas
 from glm_jax._src.text import reply
 from glm_jax._src.text.declared_tools import DeclaredTools
 from glm_jax._src.text.reply_parser import ReplyParser
@@ -152,8 +151,13 @@ def random_case(seed, tokenizer, kind, max_tokens):
     return Case(prompt, params, rng.random() < 0.3, tools, tool_choice)
 
 
+class Ending(NamedTuple):
+    token_ids: list[int]
+    finish_reason: str
+
+
 def run_cases(engine, cases):
-    """Submits them all at once, and returns each one's `CompletionOutput`."""
+    """Submits them all at once, and returns an `Ending` for each."""
     arrivals = [queue.SimpleQueue() for _ in cases]
     for case, own in zip(cases, arrivals):
         output = case.params.structured_outputs
@@ -166,5 +170,6 @@ def run_cases(engine, cases):
         while not deltas[-1].finish_reason:
             deltas.append(own.get(timeout=600))
         assert deltas[-1].error is None, deltas[-1].error
-        outputs.append(join_deltas(None, [], deltas, engine.tokenizer).outputs[0])
+        token_ids = [token_id for delta in deltas for token_id in delta.token_ids]
+        outputs.append(Ending(token_ids, deltas[-1].finish_reason))
     return outputs

@@ -26,6 +26,8 @@ class Sizes:
     num_speculative_tokens: int
     # Pages 0 to num_pages - 1 are all the scheduler's to hand out.
     num_pages: int
+    # False where the build lacks the custom call that receives `TokenMasks`.
+    takes_masks: bool = True
 
     def cache_tokens(self, shared_by: int = 1) -> int:
         """The cache's capacity, or that of an equal share of its pages."""

@@ -116,6 +116,8 @@ class InputProcessor:
         tokens = prompt.fork()
         grammar = grammar or self.grammars.compile(params.structured_outputs)
         self.check_params(params, grammar)
+        if grammar and not sizes.takes_masks:
+            raise RequestError("a constrained reply needs glm-jax's compiled part for this device")
         params = self._resolve(params, sizes.max_model_len - len(tokens))
         text = TextStream(
             self.tokenizer,

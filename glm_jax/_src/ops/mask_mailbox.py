@@ -8,13 +8,15 @@ of the sampler waits for them there. `custom_calls/masks/mailbox.h` has the layo
 import ctypes
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from glm_jax._src.core.errors import EngineError
-from glm_jax._src.core.plan import TokenMasks
+from glm_jax._src.core.errors import EngineError, KernelUnavailableError
+from glm_jax._src.core.plan import TokenMasks, mask_words
 from glm_jax._src.ops import native
 
 ORDER_WORDS = 3
+NO_ORDER = np.zeros(ORDER_WORDS, np.int32)
 # Far above any grammar's time, since the host's thread can also be kept from the GIL.
 TIMEOUT_SECONDS = 120.0
 
@@ -45,7 +47,8 @@ class MaskMailbox:
         ]
 
     def order(self, ticket: int) -> np.ndarray:
-        """The words that tell `receive_masks` what to wait for. Ticket 0 waits for nothing."""
+        """The words that tell `receive_masks` what to wait for."""
+        self.check()  # Only rank 0 reads results, so this is where the others notice.
         high, low = divmod(self._boxes[ticket % 2].ctypes.data, 2**32)
         return np.array([ticket, low, high], np.uint32).view(np.int32)
 
@@ -72,6 +75,22 @@ class MaskMailbox:
 
     def _publish(self, box: int, ticket: int) -> None:
         native.module().publish_masks(self._boxes[box].ctypes.data, ticket)
+
+
+def can_receive_masks(platform: str) -> bool:
+    try:
+        return native.has_cuda() or platform == "cpu"
+    except KernelUnavailableError:
+        return False
+
+
+@jax.named_scope("masks")
+def forbidden_tokens(order: jax.Array, after: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Booleans for logits of this `shape`. All are false for `NO_ORDER`."""
+    *rows, vocab_size = shape
+    masks = receive_masks(order, after, (*rows, mask_words(vocab_size)))
+    bits = (masks[..., None] >> jnp.arange(32)) & 1
+    return (order[0] != 0) & (bits.reshape(*rows, -1)[..., :vocab_size] == 0)
 
 
 def receive_masks(order: jax.Array, after: jax.Array, shape: tuple[int, ...]) -> jax.Array:

@@ -17,6 +17,7 @@ from glm_jax._src.weights.placement import own_copy
 class PendingStep:
     plan: StepPlan
     runs: Sequence[RowRange]
+    decode_rows: int
     output: Output
     # The rows that were scored, and their `Scores` fields in batches of padded length.
     scored_rows: Sequence[int]
@@ -52,7 +53,10 @@ class PendingStep:
                 sampled_scores = scores(run.first_row + kept_rows - count, count)
                 if output.scores is not None:
                     sampled_scores = Scores(*(field[request, :count] for field in output.scores))
-                result.sampled[run.slot] = Sampled(token_ids[:count], sampled_scores, bool(finite))
+                drafts = token_ids[self.decode_rows :]
+                result.sampled[run.slot] = Sampled(
+                    token_ids[:count], sampled_scores, bool(finite), drafts
+                )
             if chunk and chunk.prompt_logprobs is not None:
                 result.prompt_scores[run.slot] = scores(run.first_row, run.rows - count)
             if output.aux_states is not None:

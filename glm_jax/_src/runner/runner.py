@@ -18,12 +18,13 @@ from jax.sharding import Mesh
 from glm_jax._src.core import progress
 from glm_jax._src.core.engine_config import GIB, EngineConfig
 from glm_jax._src.core.page_moves import PageMoves
-from glm_jax._src.core.plan import Admission, StepPlan
+from glm_jax._src.core.plan import Admission, StepPlan, TokenMasks, mask_words
 from glm_jax._src.core.sampling_params import SamplingParams
 from glm_jax._src.core.xla_settings import Graphs
 from glm_jax._src.model.execution import Execution
 from glm_jax._src.ops.comm.workspace import Workspace
 from glm_jax._src.ops.kernels import choose_kernels
+from glm_jax._src.ops.mask_mailbox import NO_ORDER, MaskMailbox, can_receive_masks
 from glm_jax._src.runner import exchange
 from glm_jax._src.runner.buckets import make_buckets, pick_bucket
 from glm_jax._src.runner.budget import available_bytes, plan_budget
@@ -52,7 +53,9 @@ class Runner:
         self.platform: str = devices.flat[0].platform
         self.kernels = choose_kernels(layout.model, layout.ranks, layout.dtype, self.platform)
         self.budget = plan_budget(config, layout, available_bytes(config, devices))
-        self.sizes = self.budget.sizes
+        self.sizes = dataclasses.replace(
+            self.budget.sizes, takes_masks=can_receive_masks(self.platform)
+        )
         self.buckets = make_buckets(
             self.sizes, fine=self.platform == "gpu" and not config.share_gpu
         )
@@ -69,7 +72,12 @@ class Runner:
         # For `profile`, whose baseline deserves one graph too, though it holds XLA's collectives.
         self.graphs_hold_collectives = False
         self.offload: HostOffload | None = None
+        self._mailbox: MaskMailbox | None = None
         try:
+            if self.sizes.takes_masks and self.stages[-1].is_local:
+                rows = self.sizes.max_num_seqs * (1 + self.sizes.num_speculative_tokens)
+                device = self.stages[-1].mesh.local_devices[0]
+                self._mailbox = MaskMailbox(device, rows, mask_words(layout.model.vocab_size))
             self.reconfigure()
             logger.info("%s; cache in %s", self.budget.describe(), layout.kv_dtype)
             self._load_and_compile(self.buckets if warm_up else ())
@@ -97,15 +105,16 @@ class Runner:
     def launch(self, plan: StepPlan, finish: Finish | None = None) -> PendingStep | None:
         """Enqueues a step and returns at once. None in processes outside the last stage."""
         self.prepare(plan)
-        runs = lay_out(plan, 1 + self.sizes.num_speculative_tokens)
+        decode_rows = 1 + self.sizes.num_speculative_tokens
+        runs = lay_out(plan, decode_rows)
         bucket = pick_bucket(self.buckets, plan, sum(run.rows for run in runs))
-        output = self.run(bucket, pack(plan, runs, bucket), finish)
+        output = self.run(bucket, pack(plan, runs, bucket), finish, plan.mask_ticket)
         if output is None:
             return None
         rows = self._rows_to_score(plan, runs)
         padded = np.pad(np.array(rows, np.int32), (0, -len(rows) % ROWS_PER_CALL))
         scores = [self.stages[-1].score(batch) for batch in padded.reshape(-1, ROWS_PER_CALL)]
-        return PendingStep(plan, runs, output, rows, scores, self.check)
+        return PendingStep(plan, runs, decode_rows, output, rows, scores, self.check)
 
     def prepare(self, plan: StepPlan) -> None:
         """Applies a plan's admissions and page writes."""
@@ -132,11 +141,12 @@ class Runner:
                 stage.write_pages(entries)
 
     def run(
-        self, bucket: Bucket, packed: np.ndarray, finish: Finish | None = None
+        self, bucket: Bucket, packed: np.ndarray, finish: Finish | None = None, mask_ticket: int = 0
     ) -> Output | None:
         """Takes a packed batch through the stages."""
         self._steps_run += 1
-        packed = np.append(packed, np.int32(self._steps_run % 2**31))
+        order = self._mailbox.order(mask_ticket) if mask_ticket and self._mailbox else NO_ORDER
+        packed = np.concatenate([order, packed, [self._steps_run % 2**31]], dtype=np.int32)
         result: Any = None
         first, last = self.stages[0], self.stages[-1]
         for before, stage in zip([None, *self.stages], self.stages, strict=False):
@@ -214,12 +224,22 @@ class Runner:
         assert self.offload is not None
         self.offload.move(moves)
 
+    def post_masks(self, masks: TokenMasks) -> None:
+        """May be called while another thread is inside `launch`."""
+        if self._mailbox is not None:
+            self._mailbox.post(masks)
+
     def check(self) -> None:
-        """Raises if an exchange gave up on a rank."""
+        """Raises if an exchange gave up on a rank, or a step on its masks."""
+        if self._mailbox is not None:
+            self._mailbox.check()
         for workspace in self._workspaces.values():
             workspace.check()
 
     def close(self) -> None:
+        # First, since the rest may wait for a step that waits for masks.
+        if self._mailbox is not None:
+            self._mailbox.close()
         if self.offload is not None:
             self.offload.close()
         for workspace in self._workspaces.values():

@@ -14,6 +14,7 @@ from glm_jax._src.model.decoder import Decoder, Span
 from glm_jax._src.model.execution import Execution
 from glm_jax._src.model.vocabulary import Head
 from glm_jax._src.ops.attention.cache import KVCache
+from glm_jax._src.ops.mask_mailbox import ORDER_WORDS
 from glm_jax._src.runner.exchange import after_meeting
 from glm_jax._src.runner.layout import Layout
 from glm_jax._src.runner.stable_program import (
@@ -148,7 +149,7 @@ class Stage:
             check_vma=False,
         )
         inputs = (
-            self._int32_spec(program.bucket.packed_size + 1),
+            self._int32_spec(ORDER_WORDS + program.bucket.packed_size + 1),
             None if first else self.incoming_shapes(program),
         )
         return trace_in_place(

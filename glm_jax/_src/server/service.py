@@ -154,10 +154,6 @@ class Service:
         grammar, compiler = None, self.engine.input_processor.grammars
         if constrained:
             grammar = await self._workers.compile(lambda: compile_constraint(compiler, request))
-        if grammar and not hasattr(self.engine.ranks.runner, "post_masks"):
-            if request.structured_outputs or request.prompt.tool_choice not in ("auto", "none"):  # type: ignore[union-attr]
-                raise RequestError("This runner cannot constrain a reply.")
-            grammar = None
         await self._workers.prepare(lambda: generation.submit(grammar), cost)
         return encoder
 

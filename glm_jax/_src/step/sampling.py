@@ -13,14 +13,19 @@ _BITS_PER_PASS = 4
 
 @jax.named_scope("sample")
 def sample(
-    logits: jax.Array, drafts: jax.Array, positions: jax.Array, settings: Settings
+    logits: jax.Array,
+    drafts: jax.Array,
+    positions: jax.Array,
+    settings: Settings,
+    forbidden: jax.Array | None = None,
 ) -> jax.Array:
     """One token for each of `logits` [requests, 1 + drafts, vocabulary].
 
     Row j is sampled as if the first j `drafts` had been generated. `positions` are those that
-    the sampled tokens will take, and `settings` has one row a request.
+    the sampled tokens will take, and `settings` has one row a request. `forbidden` is like
+    `logits`, and must leave each row a token.
     """
-    logits = _adjust(logits, drafts, positions, settings)
+    logits = _adjust(logits, drafts, positions, settings, forbidden)
     greedy = settings.temperature < _GREEDY_BELOW
 
     def draw() -> jax.Array:
@@ -34,11 +39,15 @@ def sample(
 
 
 def processed_logprobs(
-    logits: jax.Array, drafts: jax.Array, positions: jax.Array, settings: Settings
+    logits: jax.Array,
+    drafts: jax.Array,
+    positions: jax.Array,
+    settings: Settings,
+    forbidden: jax.Array | None = None,
 ) -> jax.Array:
     """Of the distribution that `sample` draws from. A greedy request has no temperature or cut."""
     greedy = settings.temperature < _GREEDY_BELOW
-    gaps = _gaps(_adjust(logits, drafts, positions, settings), greedy, settings)
+    gaps = _gaps(_adjust(logits, drafts, positions, settings, forbidden), greedy, settings)
     kept = greedy[:, None, None] | _allowed(gaps, settings)
     return jax.nn.log_softmax(jnp.where(kept, -gaps, -jnp.inf))
 
@@ -57,7 +66,11 @@ def _gumbel(key: jax.Array, size: int) -> jax.Array:
 
 
 def _adjust(
-    logits: jax.Array, drafts: jax.Array, positions: jax.Array, settings: Settings
+    logits: jax.Array,
+    drafts: jax.Array,
+    positions: jax.Array,
+    settings: Settings,
+    forbidden: jax.Array | None,
 ) -> jax.Array:
     """Applies the bias and the penalties, and rules out the tokens that may not come."""
     vocabulary = jnp.arange(logits.shape[-1])
@@ -78,6 +91,8 @@ def _adjust(
     barred = (too_early & (history & IS_STOP > 0)) | (
         vocabulary >= settings.vocab_limit[:, None, None]
     )
+    if forbidden is not None:
+        barred |= forbidden
     # An extreme penalty may overflow, and infinity minus infinity would be NaN further on.
     largest = jnp.finfo(jnp.float32).max / 2
     return jnp.where(barred, -jnp.inf, jnp.clip(logits, -largest, largest))

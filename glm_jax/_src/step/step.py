@@ -13,6 +13,7 @@ from glm_jax._src.model.decoder import Decoded, Decoder
 from glm_jax._src.model.execution import Execution
 from glm_jax._src.model.layer import Stream
 from glm_jax._src.ops.attention.cache import KVCache
+from glm_jax._src.ops.mask_mailbox import ORDER_WORDS, forbidden_tokens
 from glm_jax._src.step.batch import Batch, Bucket, unpack
 from glm_jax._src.step.drafting import Drafts, draft
 from glm_jax._src.step.sampling import processed_logprobs
@@ -58,7 +59,8 @@ class Handoff(NamedTuple):
 
 
 class Output(NamedTuple):
-    # int32, a row a request: how many tokens it yielded, whether they are sound, then the tokens.
+    # int32, a row a request: how many tokens it yielded, whether they are sound, 1 + drafts
+    # tokens, then the next step's drafts.
     sampled: jax.Array
     aux_states: jax.Array | None = None  # [T, layers, hidden]
     routes: jax.Array | None = None  # int16 [T, layers, top_k]
@@ -76,6 +78,7 @@ class Forward(NamedTuple):
     batch: Batch
     decoded: Decoded
     hidden: jax.Array  # [T, hidden]; after the final norm
+    mask_order: jax.Array
 
 
 Finish = Callable[[Program, Decoder, State, Forward], tuple[State, Output]]
@@ -89,11 +92,14 @@ def run_step(
     packed: jax.Array,
     incoming: Handoff | None,
 ) -> tuple[State, Output | Handoff]:
-    """One rank's part of one stage's part of a step. `packed` ends in the step's number."""
+    """One rank's part of one stage's part of a step.
+
+    `packed` holds the order for its token masks, then the batch, then the step's number.
+    """
     execution = program.execution
-    packed, number = packed[:-1], packed[-1:]
+    fields, number = packed[ORDER_WORDS:-1], packed[-1:]
     cursor = state.cursor if incoming is None else incoming.cursor
-    batch = unpack(packed, program.bucket, cursor, page_table, program.sizes.max_model_len)
+    batch = unpack(fields, program.bucket, cursor, page_table, program.sizes.max_model_len)
     aux_states: tuple[jax.Array, ...] = ()
     if incoming is None:
         stream = model.embed(batch.token_ids, execution)
@@ -112,7 +118,7 @@ def run_step(
         partial = partial if isinstance(partial, jax.Array) else partial.finalize()
         return state, Handoff(partial, residual, topk_indices, aux_states, cursor, routes)
 
-    forward = Forward(batch, decoded, model.finish(decoded.stream, execution))
+    forward = Forward(batch, decoded, model.finish(decoded.stream, execution), packed)
     state, output = (program.finish or sample_and_draft)(program, model, state, forward)[:2]
     if execution.workspace is not None:
         # Exchanges pair up by order alone. Had a rank skipped one and carried on, they would all
@@ -139,7 +145,7 @@ def _routes(model: Decoder, decoded: Decoded, incoming: Handoff | None) -> jax.A
 def sample_and_draft(
     program: Program, model: Decoder, state: State, forward: Forward
 ) -> tuple[State, Output, Drafts | None]:
-    batch, _, hidden = forward
+    batch, hidden = forward.batch, forward.hidden
     assert state.sampler is not None
     sizes, execution = program.sizes, program.execution
     settings, last_step = state.sampler
@@ -149,7 +155,10 @@ def sample_and_draft(
 
     rows = sampling_rows(batch, 1 + sizes.num_speculative_tokens)
     logits = model.head(hidden[rows.ravel()], execution).reshape(*rows.shape, -1)
-    verified = verify(logits, batch, own, program.synthetic_acceptance_length)
+    forbidden = None
+    if sizes.takes_masks:
+        forbidden = forbidden_tokens(forward.mask_order, hidden, logits.shape)
+    verified = verify(logits, batch, own, program.synthetic_acceptance_length, forbidden)
     this_step = LastStep(hidden, following_tokens(batch, verified))
 
     cache, next_tokens, drafts = state.cache, last_tokens(verified)[:, None], None
@@ -174,11 +183,15 @@ def sample_and_draft(
         settings._replace(history=history),
         jax.tree.map(_overwrite_start, last_step, this_step),
     )
-    sampled = jnp.column_stack([verified.counts, verified.finite, verified.token_ids])
+    sampled = jnp.column_stack(
+        [verified.counts, verified.finite, verified.token_ids, next_tokens[:, 1:]]
+    )
     scores = None
     if program.processed_logprobs:
         positions = batch.tokens.positions[rows] + 1
-        logprobs = processed_logprobs(logits, batch.token_ids[rows[:, 1:]], positions, own)
+        logprobs = processed_logprobs(
+            logits, batch.token_ids[rows[:, 1:]], positions, own, forbidden
+        )
         scores = jax.vmap(summarize)(logprobs, verified.token_ids)
     return State(cache, cursor, sampler), Output(sampled, scores=scores), drafts
 

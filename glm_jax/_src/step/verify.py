@@ -33,14 +33,18 @@ def sampling_rows(batch: Batch, width: int) -> jax.Array:
 
 @jax.named_scope("verify")
 def verify(
-    logits: jax.Array, batch: Batch, settings: Settings, synthetic_length: float | None
+    logits: jax.Array,
+    batch: Batch,
+    settings: Settings,
+    synthetic_length: float | None,
+    forbidden: jax.Array | None = None,
 ) -> VerifyOutput:
     """`logits` are those of `sampling_rows`, and `settings` has one row a request."""
     width = logits.shape[1]
     rows = sampling_rows(batch, width)
     positions = batch.tokens.positions[rows]
     drafts = batch.token_ids[rows[:, 1:]]
-    token_ids = sample(logits, drafts, positions + 1, settings)
+    token_ids = sample(logits, drafts, positions + 1, settings, forbidden)
 
     if synthetic_length is None:
         agrees = drafts == token_ids[:, :-1]
