@@ -1,4 +1,4 @@
-"""What the engine adds to a bare iteration, and the first token's time on a prefix hit.
+"""The engine's start, its first steps, what it adds to an iteration, and prefix hits.
 
     python scripts/bench_engine.py scripts/glm-5.2-nvfp4 --load-format dummy -tp 4 --single-rank \
         --kv-cache-dtype fp8 --kv-offloading-size 12 --synthetic-acceptance-length 2.99
@@ -8,12 +8,14 @@ and are entered in the prefix cache. From there on, requests take the path that 
 """
 
 import argparse
+import functools
 import queue
 import statistics
 import time
 import zlib
 from typing import Any
 
+import jax
 import numpy as np
 
 from glm_jax._src import distributed
@@ -22,12 +24,15 @@ from glm_jax._src.cli.outcome import run_to_exit
 from glm_jax._src.core.engine_config import EngineConfig
 from glm_jax._src.core.errors import ConfigError, GlmError
 from glm_jax._src.core.model_config import PAGE_SIZE
+from glm_jax._src.core.plan import StepPlan
 from glm_jax._src.core.sampling_params import SamplingParams
 from glm_jax._src.engine.deltas import Delta
 from glm_jax._src.engine.engine import Engine
 from glm_jax._src.engine.tokens import Tokens
 from glm_jax._src.runner.runner import Runner
+from glm_jax._src.step.batch import Bucket, pack
 from glm_jax._src.tools.bench.report import format_table, write_report
+from glm_jax._src.tools.bench.tracing import count_graph_events, profile_step, record
 from glm_jax._src.tools.bench.workload import GROWTH, Workload, fill_caches
 from glm_jax._src.weights.placement import own_copy
 
@@ -36,6 +41,54 @@ Arrival = tuple[float, Delta]
 
 # Steps before and after the timed ones, in which requests join and leave.
 MARGIN_STEPS = 8
+_LATER, _TRACED_STEPS = 3, 8
+
+
+def first_steps(engine: Engine) -> list[Row]:
+    """The first request and each bucket's first step, beside later ones. Call it first."""
+    seconds = []
+    for seed in range(1 + _LATER):
+        started = time.perf_counter()
+        serve(engine, [random_tokens(engine, 20, seed)], [SamplingParams(max_tokens=2, logprobs=0)])
+        seconds.append(time.perf_counter() - started)
+    cases = {"first request": seconds} | on_ranks(engine, time_buckets)
+    return [
+        {"case": case, "ms": 1e3 * first, "later_ms": 1e3 * statistics.median(later)}
+        for case, (first, *later) in cases.items()
+    ]
+
+
+def time_buckets(runner: Runner) -> dict[str, list[float]]:
+    def seconds(bucket: Bucket) -> float:
+        started = time.perf_counter()
+        jax.block_until_ready(runner.run(bucket, pack(StepPlan(), [], bucket)))
+        return time.perf_counter() - started
+
+    return {
+        f"first step of {bucket.tokens} tokens": [seconds(bucket) for _ in range(1 + _LATER)]
+        for bucket in runner.buckets
+    }
+
+
+def trace_steps(engine: Engine, row: Row) -> None:
+    """Adds the GPU's own time to a row of `step_times`, and graph updates through the engine."""
+    requests, context = row["requests"], row["context"]
+    engine.reset_prefix_cache()
+    row["gpu_ms"] = on_ranks(engine, trace_bare_iteration, requests, context)
+    for column, logprobs in (("updates", None), ("updates_with_logprobs", 5)):
+        prompts, params = planted_requests(engine, requests, context, _TRACED_STEPS, logprobs)
+        serve(engine, prompts, params)
+        trace = record(functools.partial(serve, engine, prompts, params))
+        launches, row[column] = count_graph_events(trace)
+        if launches < _TRACED_STEPS:
+            raise GlmError(f"the trace shows only {launches} graphs")
+
+
+def trace_bare_iteration(runner: Runner, requests: int, context: int) -> float:
+    workload = Workload(runner, requests, context)
+    workload.start_decoding()
+    devices = runner.local_stages[-1].mesh.local_devices
+    return profile_step(workload.iterate, workload.read, devices)["gpu_ms"]
 
 
 def step_times(
@@ -98,15 +151,22 @@ def time_bare_iteration(runner: Runner, requests: int, context: int, steps: int)
     return Workload(runner, requests, context).time_iteration(steps)
 
 
-def time_engine_step(engine: Engine, requests: int, context: int, steps: int) -> float:
+def planted_requests(
+    engine: Engine, requests: int, context: int, steps: int, logprobs: int | None = None
+) -> tuple[list[list[int]], list[SamplingParams]]:
     prompts = [random_tokens(engine, context, seed) for seed in range(requests)]
+    engine.reset_prefix_cache()
     for prompt in prompts:
         plant(engine, prompt, (context - 1) // PAGE_SIZE)
-    max_tokens = (steps + 2 * MARGIN_STEPS) * (1 + engine.sizes.num_speculative_tokens)
-    params = [
-        SamplingParams(max_tokens=max_tokens, temperature=1, top_p=0.95, seed=seed, ignore_eos=True)
-        for seed in range(requests)
+    max_tokens = steps * (1 + engine.sizes.num_speculative_tokens)
+    settings = {"temperature": 1, "top_p": 0.95, "ignore_eos": True, "logprobs": logprobs}
+    return prompts, [
+        SamplingParams(max_tokens=max_tokens, seed=seed, **settings) for seed in range(requests)
     ]
+
+
+def time_engine_step(engine: Engine, requests: int, context: int, steps: int) -> float:
+    prompts, params = planted_requests(engine, requests, context, steps + 2 * MARGIN_STEPS)
     times = [[at for at, _ in arrivals] for arrivals in serve(engine, prompts, params)]
     timed = max(times, key=lambda own: own[0])[MARGIN_STEPS // 2 :][: steps + 1]
     if min(own[-1] for own in times) < timed[-1]:
@@ -184,8 +244,13 @@ def on_ranks(engine: Engine, function: Any, *args: Any) -> Any:
 def measure(engine: Engine, context: int = 25_000, cached: int = 100_000) -> list[Row]:
     if max(context + GROWTH, cached + 501) > engine.max_model_len:
         raise ConfigError(f"lower --context or --cached to fit {engine.max_model_len:,} tokens")
-    rows = [step_times(engine, requests, context) for requests in (1, 7)]
-    return rows + first_token_times(engine, cached)
+    rows = first_steps(engine)
+    steps = [step_times(engine, requests, context) for requests in (1, 7)]
+    rows += steps + first_token_times(engine, cached)
+    # Last, since a profiler that has once been attached can slow later launches.
+    for row in steps if jax.default_backend() == "gpu" else ():
+        trace_steps(engine, row)
+    return rows
 
 
 def main() -> None:
@@ -198,8 +263,10 @@ def main() -> None:
         flags.add_fields(parser.add_argument_group(title), EngineConfig, helps)
     arguments = parser.parse_args()
     config = flags.engine_config(arguments)
+    started = time.perf_counter()
     with Engine.start(config, processes=distributed.gpu_count() > 0) as engine:
-        rows = measure(engine, arguments.context, arguments.cached)
+        rows: list[Row] = [{"case": "start", "ms": 1e3 * (time.perf_counter() - started)}]
+        rows += measure(engine, arguments.context, arguments.cached)
         print(format_table(rows))
         write_report(arguments.json, rows)
 

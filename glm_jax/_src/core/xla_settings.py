@@ -25,6 +25,8 @@ _GPU_OPTIONS: dict[str, Any] = {
     # cuBLAS reads a layer's weights where they lie in their stack.
     "xla_gpu_enable_dynamic_slice_fusion": True,
 }
+# This pass counts a stack anew for each layer that writes to it, and tries in vain to make room.
+_OWN_PROGRAM_OPTIONS = {"xla_disable_hlo_passes": "rematerialization"}
 # XLA takes these as flags alone.
 _CPU_FLAGS = {
     # On CPU a step is hundreds of small loops. These emitters compile them in half the time.
@@ -55,7 +57,7 @@ def compiler_options(platform: str, graphs: Graphs = "default") -> dict[str, Any
     flags = os.environ.get("XLA_FLAGS", "")
     options = {
         name: value
-        for name, value in _GPU_OPTIONS.items()
+        for name, value in (_GPU_OPTIONS | _OWN_PROGRAM_OPTIONS).items()
         if f"--{name}" not in flags or _flag(name, value) in flags.split()
     }
     if graphs != "default":

@@ -258,7 +258,8 @@ class Runner:
         return rows
 
     def _load_and_compile(self, buckets: Sequence[Bucket]) -> None:
-        compilations = self._step_compilations((bucket, None) for bucket in buckets)
+        # The largest steps take longest to compile, so they start first.
+        compilations = self._step_compilations((bucket, None) for bucket in buckets[::-1])
         if buckets and self.stages[-1].is_local:
             compilations.append(self.stages[-1].compiled_scorer)
         self._in_parallel(compilations, meanwhile=self._load)
@@ -283,7 +284,7 @@ class Runner:
         compilations: Sequence[Callable[[], jax.stages.Compiled]],
         meanwhile: Callable[[], None] = lambda: None,
     ) -> None:
-        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "glm-compile")
+        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "glm-compile")
         try:
             futures = [pool.submit(compilation) for compilation in compilations]
             meanwhile()

@@ -1,6 +1,9 @@
 """One pipeline stage on its tensor-parallel ranks: its arrays and its compiled programs."""
 
-from collections.abc import Callable
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +15,6 @@ from glm_jax._src.core.plan import Sizes
 from glm_jax._src.core.xla_settings import compiler_options
 from glm_jax._src.model.decoder import Decoder, Span
 from glm_jax._src.model.execution import Execution
-from glm_jax._src.model.vocabulary import Head
 from glm_jax._src.ops.attention.cache import KVCache
 from glm_jax._src.ops.mask_mailbox import ORDER_WORDS
 from glm_jax._src.runner.exchange import after_meeting
@@ -40,6 +42,15 @@ from glm_jax._src.weights.rewrite import Rewriter
 _PAGE_ENTRIES_PER_CALL = 512
 _STATE = ("cache", "cursor", "sampler", "page_table", "_gaps")
 _HANDOFF_SPECS = Handoff._make([PER_RANK] + [REPLICATED] * 5)
+# Tracing holds the GIL. Taking turns lets the first programs compile while the rest are traced.
+_tracing = threading.Lock()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stack:
+    """Stands for a stack of weights."""
+
+    number: int
 
 
 class Stage:
@@ -88,6 +99,17 @@ class Stage:
         self.cache, self.cursor, self.sampler = state
         self._gaps = leave_small_gaps(self.mesh)
 
+    def model(self, weights: Sequence[jax.Array]) -> Decoder:
+        """The modules on one rank's stacks."""
+        leaves, tree = self._model_outline
+        return tree.unflatten(weights[x.number] if isinstance(x, _Stack) else x for x in leaves)
+
+    @functools.cached_property
+    def _model_outline(self) -> tuple[list[Any], Any]:
+        """Building hundreds of NNX modules takes as long as tracing them, so it is done once."""
+        stacks = [_Stack(number) for number in range(len(self.store.shapes))]
+        return jax.tree.flatten(Decoder(self.span, self.store.modules(stacks)))
+
     def step(
         self, program: Program, packed: np.ndarray, incoming: Handoff | None
     ) -> Output | Handoff:
@@ -123,7 +145,8 @@ class Stage:
 
     def compiled_step(self, program: Program) -> StableProgram:
         if program not in self._steps:
-            lowered = self.trace_step(program).lower()
+            with _tracing:
+                lowered = self.trace_step(program).lower()
             compiled = lowered.compile(compiler_options(self.platform, program.graphs))
             self._steps[program] = StableProgram(compiled)
         return self._steps[program]
@@ -131,9 +154,8 @@ class Stage:
     def trace_step(self, program: Program) -> jax.stages.Traced:
         def step(fixed: Any, state: State, inputs: Any) -> Any:
             weights, page_table = fixed
-            model = Decoder(self.span, self.store.modules(weights))
             packed = after_meeting(inputs[0], program.execution.workspace)
-            return run_step(program, model, state, page_table, packed, *inputs[1:])
+            return run_step(program, self.model(weights), state, page_table, packed, *inputs[1:])
 
         first, last = self.span.is_first, self.span.is_last
         result_specs = REPLICATED if last else _HANDOFF_SPECS
@@ -163,7 +185,7 @@ class Stage:
 
         def score_rows(weights: list[jax.Array], last_step: LastStep, rows: jax.Array) -> Any:
             rows = after_meeting(rows, execution.workspace)
-            return score(Head(self.store.modules(weights)["lm_head"]), last_step, rows, execution)
+            return score(self.model(weights).head, last_step, rows, execution)
 
         if execution not in self._scorers:
             sharded = jax.shard_map(
