@@ -21,7 +21,7 @@ from serving.process import running_server
 from glm_jax._src.engine.input_processor import InputProcessor
 from glm_jax._src.server import connections, generation, tokenization
 from glm_jax._src.server.completions import logprobs
-from glm_jax._src.text import json_size
+from glm_jax._src.text import large_json
 from tests.support.chat_files import REPOSITORY
 from tests.support.scripted_server import HELLO, wait_until
 
@@ -232,11 +232,11 @@ def test_ten_million_empty_lists_are_refused_unparsed(server, monkeypatch, path)
     monkeypatch.delattr(pydantic_core, "from_json")
     response = server.http.post(path, content=b'{"x": [' + b"[]," * 10**7 + b"0]}")
     assert response.status_code == 400
-    assert f"limit of {json_size.MAX_NODES}" in response.json()["error"]["message"]
+    assert f"limit of {large_json.MAX_NODES}" in response.json()["error"]["message"]
 
 
 def test_json_inside_past_calls_is_counted_over_all_of_them(server, monkeypatch):
-    monkeypatch.setattr(json_size, "MAX_NODES", 1000)
+    monkeypatch.setattr(large_json, "MAX_NODES", 1000)
     call = {"function": {"name": "f", "arguments": json.dumps({"k": [[]] * 600})}}
     for count, status in ((1, 200), (2, 400)):
         history = [{"role": "assistant", "tool_calls": [call] * count}, *HELLO]

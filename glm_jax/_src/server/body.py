@@ -5,15 +5,15 @@ import re
 from typing import Annotated, Any, ClassVar, Self
 
 import pydantic
-import pydantic_core
 from pydantic import Field
 
+from glm_jax._src.core.errors import RequestError
 from glm_jax._src.core.sampling_params import MAX_LOGPROBS, SamplingParams
 from glm_jax._src.core.structured_outputs import StructuredOutputsParams
 from glm_jax._src.server.encoding import Encoder, ReplyContext
 from glm_jax._src.server.errors import ApiError
 from glm_jax._src.server.request import GenerationRequest
-from glm_jax._src.text.json_size import JsonSize
+from glm_jax._src.text import large_json
 
 MAX_CHOICES = 128
 MAX_PROMPTS = 1024
@@ -23,7 +23,8 @@ MAX_STOP_IDS = 256
 
 TokenId = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
 # Failing fast keeps a million wrong items from becoming a million errors.
-TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
+# A call into Python after each list lets other threads run between the prompts of a batch.
+TokenIds = Annotated[list[TokenId], Field(fail_fast=True), pydantic.AfterValidator(lambda ids: ids)]
 NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 Stops = Annotated[list[Stop], Field(max_length=MAX_STOPS, fail_fast=True)]
@@ -100,10 +101,10 @@ class Body(pydantic.BaseModel):
 
     @classmethod
     def parse(cls, data: bytes | bytearray) -> Self:
-        JsonSize().add(data, "The body")
         try:
-            # This parser also refuses deep nesting and lone surrogates.
-            fields = pydantic_core.from_json(data, allow_inf_nan=False, cache_strings="keys")
+            fields = large_json.parse(data, "The body")
+        except RequestError:
+            raise
         except ValueError as error:
             raise ApiError(400, "invalid_json", f"The body is not valid JSON: {error}") from None
         if not isinstance(fields, dict):

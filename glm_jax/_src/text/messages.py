@@ -10,7 +10,7 @@ from typing import Any
 import pydantic_core
 
 from glm_jax._src.core.errors import RequestError
-from glm_jax._src.text.json_size import JsonSize
+from glm_jax._src.text.large_json import JsonSize
 from glm_jax._src.text.tags import END_THINK, THINK
 
 MAX_MESSAGES = 1 << 16
