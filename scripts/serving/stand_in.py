@@ -42,7 +42,7 @@ class StandIn:
             rng.integers(_NUM_IDS, size=(rows, 1)) + 997 * np.arange(MAX_LOGPROBS)
         ) % _NUM_IDS
         top = -rng.exponential(size=(rows, MAX_LOGPROBS)).astype(np.float32).cumsum(1)
-        self._all_scores = Scores(top[:, -1] - 1, top_ids, top)
+        self._all_scores = Scores(top[:, -1] - 1, top_ids, top, np.full(rows, MAX_LOGPROBS + 1))
         self._reply, self._due = reply_ids(), 0.0
         self._positions: dict[int, int] = {}
         self._forced: dict[int, int | None] = {}
@@ -71,7 +71,7 @@ class StandIn:
 
     def _scores(self, position: int, count: int) -> Scores:
         rows = slice(position % _STEP_TOKENS, position % _STEP_TOKENS + count)
-        return Scores(*(array[rows] for array in self._all_scores if array is not None))
+        return Scores(*(array[rows] for array in self._all_scores))
 
 
 if __name__ == "__main__":
