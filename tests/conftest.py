@@ -28,7 +28,13 @@ if _emulated := os.environ.get("GLM_JAX_EMULATED_MODULE"):
     _spec.loader.exec_module(sys.modules[_spec.name])
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("slow"):
+        pytest.skip("needs --slow")
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         from glm_jax._src.ops import native
 

@@ -16,6 +16,7 @@ import pytest
 from glm_jax import LLM, SamplingParams
 from glm_jax._src.distributed import RankGroup
 from glm_jax._src.engine.engine import Engine
+from glm_jax._src.engine.jobs import make_job
 from glm_jax._src.engine.outputs import join_deltas
 from tests.support.checkpoints import make_checkpoint, make_prompt
 from tests.support.constraints import assert_valid_calls, parse, random_case, run_cases, tool
@@ -169,7 +170,8 @@ def test_batching_hits_preemption_and_offload_change_no_token(busy, traffic, chu
             deltas = [arrivals[index].get(timeout=600)]
             while not deltas[-1].finish_reason:
                 deltas.append(arrivals[index].get(timeout=600))
-            assert_same(join_deltas(None, [], deltas, engine.tokenizer), traffic[index][2])
+            job = make_job(engine, *traffic[index][:2])
+            assert_same(join_deltas(job, [deltas], engine.tokenizer), traffic[index][2])
         stats = engine.stats()
     assert stats.preemptions and stats.host_cache_hits
     assert 0 < stats.num_accepted_tokens < stats.num_draft_tokens

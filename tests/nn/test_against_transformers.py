@@ -54,6 +54,7 @@ def test_logits_match_in_every_format_well_past_index_topk(tmp_path, recipe):
     np.testing.assert_allclose(logprobs, stored["float32"][0, 1:], 0, 1e-3)
 
 
+@pytest.mark.slow
 def test_hidden_states_match(tmp_path):
     stored = references.load_case("states", tmp_path)
     model = GlmForCausalLM.from_pretrained(tmp_path, dtype=jnp.float32)
@@ -72,7 +73,9 @@ def test_gradients_match_under_remat(tmp_path):
     assert_gradients_match(gradients_of(model, stored["tokens"]), stored["gradients"])
 
 
-@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
+@pytest.mark.parametrize(
+    "axis_type", [pytest.param(AxisType.Explicit, marks=pytest.mark.slow), AxisType.Auto]
+)
 def test_a_data_by_tp_mesh_gives_the_same(tmp_path, axis_type):
     stored = references.load_case("gradients", tmp_path)
     mesh = jax.make_mesh((2, 2), ("data", "tp"), (axis_type,) * 2, devices=jax.devices("cpu")[:4])

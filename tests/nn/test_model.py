@@ -77,7 +77,7 @@ def test_given_routes_are_replayed(model):
     assert (forced.routed_experts[0, :, 1] == (2, 5)).all()
 
 
-@pytest.mark.parametrize("shares", [True, False])
+@pytest.mark.parametrize("shares", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_chained_drafts_match_the_dense_model(tmp_path, shares):
     make_checkpoint(tmp_path, mtp=True, index_share_for_mtp_iteration=shares, **SIZES)
     model = GlmForCausalLM.from_pretrained(tmp_path, dtype=jnp.float32)
@@ -90,6 +90,7 @@ def test_chained_drafts_match_the_dense_model(tmp_path, shares):
     np.testing.assert_allclose(actual, expected, 0, 1e-4)
 
 
+@pytest.mark.slow
 def test_lora_trains_alone_and_is_merged_when_saved(folder, tmp_path):
     model = GlmForCausalLM.from_pretrained(folder, dtype=jnp.float32)
     attention, rngs = model.model.layers[1].self_attn, nnx.Rngs(0)
@@ -148,11 +149,13 @@ def abstract_gradient(length, **sizes):
     return gradient.lower(model, jax.ShapeDtypeStruct((1, length), jnp.int32))
 
 
+@pytest.mark.slow
 def test_a_gradient_needs_far_less_memory_than_one_seq_by_seq_matrix():
     length = 2**17
     assert abstract_gradient(length).compile().memory_analysis().temp_size_in_bytes < length**2 / 2
 
 
+@pytest.mark.slow
 def test_experts_that_are_not_picked_cost_no_arithmetic():
     def flops(experts):
         sizes = {"first_k_dense_replace": 0, "moe_intermediate_size": 4096}

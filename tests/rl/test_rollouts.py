@@ -3,10 +3,11 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from glm_jax import GlmForCausalLM, SamplingParams
 from tests.support import tiny_tokenizer
-from tests.support.checkpoints import make_checkpoint, make_prompt
+from tests.support.checkpoints import KERNEL_SIZES, make_checkpoint, make_prompt
 from tests.support.runners import lazy_llm
 
 OPTIONS = {
@@ -29,6 +30,7 @@ def rollouts(folder, **options):
     return outputs, jax.device_get(jax.jit(lambda model: model(tokens, **shown))(model))
 
 
+@pytest.mark.slow
 def test_routes_final_states_and_processed_logprobs_match_the_model(tmp_path):
     make_checkpoint(tmp_path, mtp=True, num_hidden_layers=2, first_k_dense_replace=0)
     options = {"pipeline_parallel_size": 2, "num_speculative_tokens": 1}
@@ -47,3 +49,13 @@ def test_routes_final_states_and_processed_logprobs_match_the_model(tmp_path):
             np.testing.assert_allclose(
                 [e.logprob for e in entry.values()], scores[list(entry)], 0, 1e-4
             )
+
+
+@pytest.mark.gpu
+def test_the_cuda_kernels_report_their_routes(tmp_path):
+    make_checkpoint(tmp_path, num_hidden_layers=2, **KERNEL_SIZES)
+    outputs, expected = rollouts(tmp_path, dtype="bfloat16", kv_cache_tokens=1024)
+    for output, routes in zip(outputs, expected.routed_experts, strict=True):
+        # In BF16, a near tie may fall the other way.
+        assert (output.routed_experts[:, 0] == -1).all()
+        assert (output.routed_experts[:, 1] == routes[:, 1]).mean() > 0.8

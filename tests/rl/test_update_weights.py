@@ -6,7 +6,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
-import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
@@ -84,13 +83,13 @@ def no_compiling():
     assert not events
 
 
-def check_against_fresh_engines(folder, recipe, sizes, **options):
+def check_against_fresh_engines(folder, recipe, sizes, reply=reply, **options):
     old, new = seeded(0, sizes), seeded(1, sizes)
     with lazy_llm(publish(folder / "new", new, recipe, sizes), **options) as fresh:
         new_reply, new_stacks = reply(fresh), stacks(fresh)
     with lazy_llm(publish(folder / "old", old, recipe, sizes), **options) as llm:
         old_reply, old_stacks = reply(llm), stacks(llm)
-        assert old_reply[0] != new_reply[0]
+        assert old_reply != new_reply
         llm.update_weights(jax.device_put(new))
         assert stacks(llm) == new_stacks
         assert reply(llm) == new_reply
@@ -110,10 +109,11 @@ def check_against_fresh_engines(folder, recipe, sizes, **options):
 
 
 @pytest.mark.parametrize("recipe", FORMATS)
-def test_an_updated_engine_is_a_fresh_one_on_those_weights(tmp_path, recipe):
+@pytest.mark.parametrize("compared", [stacks, pytest.param(reply, marks=pytest.mark.slow)])
+def test_an_updated_engine_is_a_fresh_one_on_those_weights(tmp_path, recipe, compared):
     # A rank's 64 columns of an FP8 expert are half of a tile that has one scale.
     ranks = 4 if recipe == "fp8-block" else 1
-    check_against_fresh_engines(tmp_path, recipe, SIZES, tensor_parallel_size=ranks)
+    check_against_fresh_engines(tmp_path, recipe, SIZES, compared, tensor_parallel_size=ranks)
 
 
 @pytest.mark.gpu
@@ -123,20 +123,27 @@ def test_the_same_through_the_cuda_kernels(tmp_path, recipe):
     check_against_fresh_engines(tmp_path, recipe, sizes, dtype="bfloat16", kv_cache_tokens=1024)
 
 
-@pytest.fixture
-def llm(tmp_path):
-    with lazy_llm(publish(tmp_path / "old", seeded(0), "bf16")) as llm:
+@pytest.fixture(scope="module")
+def engine(tmp_path_factory):
+    with lazy_llm(publish(tmp_path_factory.mktemp("old"), seeded(0), "bf16")) as llm:
         yield llm
 
 
-def test_a_norm_that_is_folded_into_matrices_can_change_without_them(llm, tmp_path):
+@pytest.fixture
+def llm(engine):
+    yield engine
+    engine.update_weights(seeded(0))
+
+
+def test_a_norm_that_is_folded_into_matrices_can_change_without_them(tmp_path):
     weights, new = seeded(0), seeded(1)
-    for step, name in enumerate(["q_a_layernorm", "q_b_proj", "q_a_layernorm", "indexer.wq_b"]):
-        name = f"{LAYER}self_attn.{name}.weight"
-        weights[name] = new[name] + new[name] if step == 2 else new[name]
-        llm.update_weights({name: weights[name]})
-        with lazy_llm(publish(tmp_path / str(step), weights, "bf16")) as fresh:
-            assert stacks(llm) == stacks(fresh)
+    with lazy_llm(publish(tmp_path / "old", weights, "bf16")) as llm:
+        for step, name in enumerate(["q_a_layernorm", "q_b_proj", "q_a_layernorm", "indexer.wq_b"]):
+            name = f"{LAYER}self_attn.{name}.weight"
+            weights[name] = new[name] + new[name] if step == 2 else new[name]
+            llm.update_weights({name: weights[name]})
+            with lazy_llm(publish(tmp_path / str(step), weights, "bf16")) as fresh:
+                assert stacks(llm) == stacks(fresh)
 
 
 def test_a_sharded_model_is_a_source_even_inside_its_mesh(llm, tmp_path):
@@ -236,7 +243,7 @@ def test_the_device_quantizes_to_the_bits_of_the_host(dtype):
     @jax.jit
     def on_device(x):
         fp8 = quantize.to_fp8(x, quantize.fp8_scales(x))
-        return fp8, *quantize.to_nvfp4(x, jnp.abs(x).max())
+        return fp8, *quantize.to_nvfp4(x, quantize.largest_size(x))
 
     fp8 = writer.encode_matrix("m", matrix, Format.FP8_BLOCK)["m.weight"]
     nvfp4 = writer.encode_matrix("m", matrix, Format.MODELOPT_NVFP4).values()

@@ -28,6 +28,7 @@ class Residency:
                 for piece in self._source.pieces(pairs):
                     has_written = True
                     self._write(piece)
+                    del piece  # Or it would live on while the caller makes the next.
                 self._call("wait_for_weights")
             except BaseException:
                 if has_written:

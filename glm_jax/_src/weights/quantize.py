@@ -14,10 +14,16 @@ _E4M3_STEP = 2.0**-9  # The spacing of its smallest values.
 _E2M1_EDGES = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
 
 
+def largest_size(x: jax.Array, axes: tuple[int, ...] | None = None) -> jax.Array:
+    """In float32. Compared as bits, among which NaN is the largest: XLA's `max` may drop it."""
+    bits = jax.lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32) & 0x7FFFFFFF
+    return jax.lax.bitcast_convert_type(bits.max(axes), jnp.float32)
+
+
 def to_nvfp4(part: jax.Array, largest: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Codes, block scales and the global scale of `part` of a matrix with that `largest` size."""
     groups = part.astype(jnp.float32).reshape(len(part), -1, NVFP4_BLOCK)
-    global_scale = _scale_to(largest.astype(jnp.float32), _E2M1_MAX * _E4M3_MAX)
+    global_scale = _scale_to(largest, _E2M1_MAX * _E4M3_MAX)
     scales = _scale_to(jnp.abs(groups).max(-1), _E2M1_MAX * global_scale)
     scales = _round_to_e4m3(jnp.maximum(scales, _E4M3_STEP))
     size = _divide(jnp.abs(groups), (scales * global_scale)[..., None])
@@ -31,9 +37,9 @@ def to_nvfp4(part: jax.Array, largest: jax.Array) -> tuple[jax.Array, jax.Array,
 def fp8_scales(matrix: jax.Array) -> jax.Array:
     """The scale of each published tile of a whole matrix, given for each `FP8_BLOCK` square."""
     rows, columns = matrix.shape
-    padded = jnp.pad(jnp.abs(matrix), ((0, -rows % FP8_TILE), (0, -columns % FP8_TILE)))
+    padded = jnp.pad(matrix, ((0, -rows % FP8_TILE), (0, -columns % FP8_TILE)))
     tiles = padded.reshape(-1, FP8_TILE, padded.shape[1] // FP8_TILE, FP8_TILE)
-    scales = _scale_to(tiles.max((1, 3)).astype(jnp.float32), _E4M3_MAX)
+    scales = _scale_to(largest_size(tiles, (1, 3)), _E4M3_MAX)
     return _spread(scales, FP8_TILE // FP8_BLOCK)[: rows // FP8_BLOCK, : columns // FP8_BLOCK]
 
 

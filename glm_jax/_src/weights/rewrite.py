@@ -110,7 +110,7 @@ def _program(kind: _Kind) -> Callable[..., Arrays]:
         scales: Arrays = {}
         scale_specs: Any = REPLICATED
         if kind.expert_format == "nvfp4":
-            scales = {key: jnp.abs(x).max() for key, x in tensors.items()}
+            scales = {key: quantize.largest_size(x) for key, x in tensors.items()}
         elif kind.expert_format == "fp8":
             scales = {key: own(key, quantize.fp8_scales(x)) for key, x in tensors.items()}
             scale_specs = specs
