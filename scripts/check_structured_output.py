@@ -3,7 +3,7 @@
     python scripts/check_structured_output.py --replies 1000
     python scripts/check_structured_output.py --replies 60 -tp 2 -pp 2 --processes
 
-The model is the tests' smallest, with a byte-level tokenizer. The digest covers all tokens: in
+The model is tiny, with a byte-level tokenizer. The digest covers all tokens: in
 float32 it is the same for any number of drafts, ranks and stages.
 """
 
@@ -25,7 +25,15 @@ from tests.support.checkpoints import make_checkpoint
 from tests.support.constraints import random_case, run_cases
 
 KINDS = ("json", "required", "named")
-MAX_TOKENS = 400
+MAX_TOKENS = 300
+SMALL = {
+    "hidden_size": 64,
+    "num_attention_heads": 4,
+    "index_n_heads": 8,
+    "intermediate_size": 64,
+    "moe_intermediate_size": 64,
+    "n_routed_experts": 4,
+}
 
 
 def main() -> None:
@@ -40,17 +48,18 @@ def main() -> None:
     parser.add_argument("--json", metavar="FILE")
     arguments = parser.parse_args()
     kinds = [KINDS[seed % len(KINDS)] for seed in range(arguments.replies)]
+    sizes = {**SMALL, "num_hidden_layers": max(arguments.pp, 2)}
     with tempfile.TemporaryDirectory() as folder:
         config = EngineConfig(
-            model=str(make_checkpoint(Path(folder), mtp=True, num_hidden_layers=2)),
+            model=str(make_checkpoint(Path(folder), mtp=True, **sizes)),
             dtype="float32",
             tensor_parallel_size=arguments.tp,
             pipeline_parallel_size=arguments.pp,
             num_speculative_tokens=arguments.drafts,
-            max_model_len=512,
-            max_num_seqs=8,
+            max_model_len=384,
+            max_num_seqs=16,
             max_num_batched_tokens=64,
-            kv_cache_tokens=1024,
+            kv_cache_tokens=2048,
         )
         with Engine.start(config, processes=arguments.processes) as engine:
             tokenizer = engine.tokenizer

@@ -137,6 +137,7 @@ def random_case(seed, tokenizer, kind, max_tokens):
     elif kind != "free":
         tools = [tool(name, random_schema(rng)) for name in ("get", "get_all", "set")]
         tool_choice = kind if kind == "required" else rng.choice(tools)
+    reasons = kind != "free" and rng.random() < 0.3
     params = SamplingParams(
         max_tokens=max_tokens,
         seed=seed,
@@ -144,11 +145,11 @@ def random_case(seed, tokenizer, kind, max_tokens):
         top_k=rng.choice([0, 0, 50]),
         top_p=rng.choice([1, 0.95]),
         # Random weights would think for hundreds of tokens.
-        logit_bias={tokenizer.control_id("</think>"): 8},
+        logit_bias={tokenizer.control_id("</think>"): 8 * reasons},
         structured_outputs=output,
     )
     prompt = [rng.randrange(256) for _ in range(rng.randint(1, 70))]
-    return Case(prompt, params, rng.random() < 0.3, tools, tool_choice)
+    return Case(prompt, params, reasons, tools, tool_choice)
 
 
 class Ending(NamedTuple):

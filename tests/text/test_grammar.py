@@ -21,6 +21,7 @@ CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required"
 TOOLS = [tool("get", CITY), tool("get_all", {})]
 GET = "<tool_call>get<arg_key>city</arg_key><arg_value>Bern</arg_value></tool_call>"
 GET_ALL = "<tool_call>get_all</tool_call>"
+OWN_DOCUMENT = {"$id": "urn:a", "$defs": {"b": {}}, "$ref": "#/$defs/b"}
 WRONG_KEY = GET.replace("city", "town")
 
 
@@ -258,6 +259,7 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(walker):
         (_forced({"type": "string"}), "must describe an object"),
         (_forced({"patternProperties": {"a": {}}}), "patternProperties"),
         (_forced({"properties": {" a": {}}}), "space at one end"),
+        (_forced({"properties": {"a": OWN_DOCUMENT}}), "malformed"),
         (_forced({"$ref": "#"}), "circle"),
         ({"tool_choice": "required"}, "no tools"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "set"}}}, "'set'"),

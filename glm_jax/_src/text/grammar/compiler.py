@@ -99,7 +99,6 @@ class GrammarCompiler:
         if answer is not None:
             options.append("@answer")
             parts.append({"name": "answer", **json.loads(answer)})
-            self._require_valid(parts[0], "the structured output")
         if calls:
             rules = self._call_rules(calls)
             if forced or answer is not None:
@@ -116,8 +115,8 @@ class GrammarCompiler:
             limits=_LIMITS,
         )
         if error := _first_step_error(matcher, vocabulary):
-            what = "the structured output" if answer and not calls else "the tools' schemas"
-            raise _refusal(what, error)
+            asked = {"the structured output": answer, "the tools": calls}
+            raise _refusal(" with ".join(name for name in asked if asked[name]), error)
         return Grammar(vocabulary, matcher, self._tag_ids([tags.CALL]).values())
 
     def _call_rules(self, calls: list[list[Any]]) -> str:
@@ -129,7 +128,7 @@ class GrammarCompiler:
         for name, parameters in dict(calls).items():
             what = f"the schema of tool {name!r:.80}"
             if parameters is not None:
-                self._require_valid({"json_schema": parameters}, what)
+                self._require_valid(parameters, what)
             try:
                 if parameters is None:
                     names.append(rules.free_call(name))
@@ -137,11 +136,15 @@ class GrammarCompiler:
                     names.append(rules.checked_call(name, parameters))
             except RequestError as error:
                 raise _refusal(what, str(error)) from None
+            except (LookupError, TypeError, AttributeError, ValueError) as error:
+                # llguidance has not looked at a part that no value can reach.
+                raise _refusal(what, f"a keyword or a $ref is malformed: {error!r}") from None
         return f"call: {' | '.join(names)}\n{rules.text}"
 
-    def _require_valid(self, grammar: dict[str, Any], what: str) -> None:
-        text, tokenizer = json.dumps({"grammars": [grammar]}), self.vocabulary().tokenizer
-        if error := llguidance.LLMatcher.validate_grammar(text, tokenizer, limits=_LIMITS):
+    def _require_valid(self, schema: dict[str, Any], what: str) -> None:
+        # Its own options could switch checks off.
+        text = json.dumps({"grammars": [{"json_schema": {**schema, "x-guidance": {}}}]})
+        if error := llguidance.LLMatcher.validate_grammar(text, limits=_LIMITS):
             raise _refusal(what, error)
 
     def _tag_ids(self, names: Sequence[str]) -> dict[str, int]:
@@ -229,5 +232,5 @@ def _first_step_error(matcher: llguidance.LLMatcher, vocabulary: Vocabulary) -> 
 
 
 def _refusal(what: str, cause: str) -> RequestError:
-    cause = re.sub(r"\s+", " ", re.split("<non-verbose>|<backtrace>", cause)[0]).strip()
+    cause = re.sub(r"\s+", " ", re.split("<non-verbose|<backtrace", cause)[0]).strip()
     return RequestError(f"{what} cannot be enforced: {cause:.400}")
