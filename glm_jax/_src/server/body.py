@@ -152,7 +152,7 @@ class ChatSettings(Body):
 class StructuredOutputs(pydantic.BaseModel):
     """vLLM's. `StructuredOutputsParams` checks that they fit together."""
 
-    json_schema: dict[str, Any] | str | None = Field(None, alias="json")
+    json_schema: dict[str, Any] | str | None = Field(default=None, alias="json")
     regex: str | None = None
     choice: Annotated[list[str], Field(fail_fast=True)] | None = None
     grammar: str | None = None

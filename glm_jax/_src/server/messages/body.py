@@ -89,7 +89,7 @@ class CountTokensBody(ChatSettings):
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
             template_kwargs=self.template_kwargs(
                 effort=self.output_config.effort,
-                thinking=self.thinking and self.thinking.type != "disabled",
+                thinking=self.thinking.type != "disabled" if self.thinking else None,
                 clear_thinking=False if keeps_thinking else None,
             ),
             # In this API, a final message from the assistant is the start of the reply.
@@ -109,7 +109,7 @@ class MessagesBody(CountTokensBody, GenerationBody):
             prompt=self.conversation(),
             params=self.sampling_params(max_tokens=self.max_tokens, stop=self.stop_sequences),
             structured_outputs=self.constraint(
-                wanted and StructuredOutputsParams(json=wanted.json_schema)
+                StructuredOutputsParams(json=wanted.json_schema) if wanted else None
             ),
             stream=self.stream,
             stated_max_tokens=self.max_tokens,

@@ -87,7 +87,7 @@ class ResponsesBody(ChatSettings, GenerationBody):
             prompt=self._conversation(),
             params=self.sampling_params(max_tokens=self.max_output_tokens),
             structured_outputs=self.constraint(
-                wanted and json_format(wanted.type, wanted.json_schema, "text")
+                json_format(wanted.type, wanted.json_schema, "text") if wanted else None
             ),
             stream=self.stream,
             stated_max_tokens=self.max_output_tokens,
@@ -106,7 +106,9 @@ class ResponsesBody(ChatSettings, GenerationBody):
 
     def _conversation(self) -> Conversation:
         given, chosen = self.input, self.tool_choice
-        items = [Item(role="user", content=given)] if isinstance(given, str) else given
+        items = (
+            [Item(type="message", role="user", content=given)] if isinstance(given, str) else given
+        )
         choice: Any = chosen
         if isinstance(chosen, FunctionChoice):
             name = flat_name(chosen.namespace, chosen.name)
