@@ -1,6 +1,8 @@
 """The routes."""
 
+import functools
 import time
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -10,7 +12,7 @@ from starlette.types import ASGIApp
 
 from glm_jax._src.core.errors import GlmError
 from glm_jax._src.server import admin
-from glm_jax._src.server.body import Body
+from glm_jax._src.server.body import Body, GenerationBody
 from glm_jax._src.server.completions.body import ChatBody, CompletionBody
 from glm_jax._src.server.errors import ApiError
 from glm_jax._src.server.gate import Gate
@@ -26,39 +28,34 @@ from glm_jax._src.server.tokenization import (
 )
 
 _SCHEMA_PATH = "#/components/schemas/{model}"
+_GENERATING: dict[str, type[GenerationBody]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/v1/messages": MessagesBody,
+    "/v1/responses": ResponsesBody,
+}
+# These need no engine step.
+_ANSWERING: dict[str, tuple[type[Body], Callable[..., dict[str, Any]]]] = {
+    "/v1/messages/count_tokens": (CountTokensBody, count_tokens),
+    "/tokenize": (TokenizeBody, tokenize),
+    "/detokenize": (DetokenizeBody, detokenize),
+}
 
 
 def build_app(service: Service, gate: Gate) -> ASGIApp:
     app = FastAPI(title="glm-jax", docs_url=None, redoc_url=None)
     engine, started, upload = service.engine, int(time.time()), gate.uploads.read
 
-    @app.post("/v1/chat/completions", openapi_extra=_takes(ChatBody))
-    async def chat_completions(request: Request) -> Response:
-        return await service.generate(ChatBody, upload(request))
+    def add_post(path: str, body: type[Body], respond: Callable[..., Awaitable[Response]]) -> None:
+        async def route(request: Request) -> Response:
+            return await respond(upload(request))
 
-    @app.post("/v1/completions", openapi_extra=_takes(CompletionBody))
-    async def completions(request: Request) -> Response:
-        return await service.generate(CompletionBody, upload(request))
+        app.post(path, name=body.__name__.removesuffix("Body"), openapi_extra=_takes(body))(route)
 
-    @app.post("/v1/responses", openapi_extra=_takes(ResponsesBody))
-    async def responses(request: Request) -> Response:
-        return await service.generate(ResponsesBody, upload(request))
-
-    @app.post("/v1/messages", openapi_extra=_takes(MessagesBody))
-    async def messages(request: Request) -> Response:
-        return await service.generate(MessagesBody, upload(request))
-
-    @app.post("/v1/messages/count_tokens", openapi_extra=_takes(CountTokensBody))
-    async def count_message_tokens(request: Request) -> Response:
-        return await service.answer(CountTokensBody, count_tokens, upload(request))
-
-    @app.post("/tokenize", openapi_extra=_takes(TokenizeBody))
-    async def tokenize_text(request: Request) -> Response:
-        return await service.answer(TokenizeBody, tokenize, upload(request))
-
-    @app.post("/detokenize", openapi_extra=_takes(DetokenizeBody))
-    async def detokenize_ids(request: Request) -> Response:
-        return await service.answer(DetokenizeBody, detokenize, upload(request))
+    for path, body in _GENERATING.items():
+        add_post(path, body, functools.partial(service.generate, body))
+    for path, (query, compute) in _ANSWERING.items():
+        add_post(path, query, functools.partial(service.answer, query, compute))
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> dict[str, Any]:
@@ -99,8 +96,7 @@ def build_app(service: Service, gate: Gate) -> ASGIApp:
         return response
 
     # Bodies are parsed off the event loop, so FastAPI does not learn of their types by itself.
-    bodies: list[type[Body]] = [ChatBody, CompletionBody, ResponsesBody, MessagesBody]
-    bodies += [CountTokensBody, TokenizeBody, DetokenizeBody]
+    bodies = [*_GENERATING.values(), *(body for body, _ in _ANSWERING.values())]
     _, schemas = models_json_schema([(b, "validation") for b in bodies], ref_template=_SCHEMA_PATH)
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
     gate.metrics.known_paths = frozenset(app.openapi()["paths"])

@@ -1,6 +1,7 @@
 """The one stream of events that every API encodes: the engine's deltas, parsed and counted."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 from glm_jax._src.core.sampling_params import SamplingParams
@@ -63,11 +64,13 @@ class ChatChoice(Choice):
         params: SamplingParams,
         tokenizer: Tokenizer,
         tools: DeclaredTools,
-        max_calls: float,
+        *,
+        parallel_tool_calls: bool,
     ) -> None:
         super().__init__(index, prompt.token_ids, params)
         self.starts_in_reasoning = prompt.starts_in_reasoning
-        self._max_calls = max_calls
+        # A grammar sees to this too, but a load test runs without one.
+        self._max_calls = math.inf if parallel_tool_calls else 1
         self._tag_tokens = TagTokens(tokenizer, skip_special_tokens=params.skip_special_tokens)
         self._parser = ReplyParser(
             starts_in_reasoning=prompt.starts_in_reasoning, tools=tools, tag_tokens=self._tag_tokens
@@ -80,10 +83,9 @@ class ChatChoice(Choice):
         if delta.finish_reason:
             parts = reply.join(parts + parser.finish(finished=delta.finish_reason == "stop"))
             event.call_was_cut = parser.inside_call and parser.num_calls <= self._max_calls
-        num_calls = min(parser.num_calls, self._max_calls)
-        if delta.finish_reason == "stop" and num_calls and not event.call_was_cut:
+        if delta.finish_reason == "stop" and parser.num_calls and not event.call_was_cut:
             event.finish_reason = "tool_calls"
-        event.parts = [part for part in parts if part.kind != "call" or part.index < num_calls]
+        event.parts = [part for part in parts if part.index < self._max_calls]
         self.num_reasoning_tokens = parser.num_reasoning_tokens
         return event
 

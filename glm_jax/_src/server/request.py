@@ -1,7 +1,6 @@
 """The one request type that every API translates to."""
 
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,13 +19,6 @@ class Conversation:
     continue_final_message: bool = False
     tool_choice: str | Mapping[str, Any] = "auto"
     parallel_tool_calls: bool = True
-
-    @property
-    def max_calls(self) -> float:
-        """The most that the client is sent, even of a reply that no grammar held to it."""
-        if self.tool_choice == "none" and self.tools:
-            return 0
-        return math.inf if self.parallel_tool_calls else 1
 
 
 def function_tool(

@@ -168,9 +168,10 @@ class Service:
         if isinstance(conversation := request.prompt, Conversation):
             prompt = self.render(conversation, limit)
             self._check_size(request, [prompt.token_ids])
-            tools, max_calls = DeclaredTools(conversation.tools), conversation.max_calls
+            tools, parallel = DeclaredTools(conversation.tools), conversation.parallel_tool_calls
             return [
-                ChatChoice(i, prompt, p, tokenizer, tools, max_calls) for i, p in enumerate(params)
+                ChatChoice(i, prompt, p, tokenizer, tools, parallel_tool_calls=parallel)
+                for i, p in enumerate(params)
             ]
         prompts = [self.encode(p, limit) if isinstance(p, str) else p for p in conversation]
         self._check_size(request, prompts)
