@@ -133,7 +133,7 @@ class InputProcessor:
             eos_token_ids=self.eos_token_ids,
             text=text if self._has_text else None,
             wants_aux_states=bool(self._config.aux_hidden_state_layers),
-            matcher=grammar and Matcher(grammar, starts_in_reasoning),
+            matcher=Matcher(grammar, starts_in_reasoning) if grammar else None,
         )
 
     def check_params(self, params: SamplingParams, grammar: Grammar | None = None) -> None:
