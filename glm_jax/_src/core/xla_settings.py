@@ -44,7 +44,7 @@ def set_xla_flags(*, between_processes: bool = False) -> None:
     """For a process in which jax has yet to start. Whatever the user has set stays."""
     flags, settings = os.environ.get("XLA_FLAGS", ""), _GPU_OPTIONS | _CPU_FLAGS
     if between_processes and _xla_knows(_CROSS_PROCESS_KERNEL):
-        settings[_CROSS_PROCESS_KERNEL] = False
+        settings[_CROSS_PROCESS_KERNEL] = ""  # The collectives that may use it.
     ours = [_flag(name, value) for name, value in settings.items() if f"--{name}" not in flags]
     os.environ["XLA_FLAGS"] = " ".join([*ours, flags]).strip()
 
