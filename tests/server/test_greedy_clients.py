@@ -18,6 +18,7 @@ import pytest
 from serving import greedy_clients
 from serving.process import running_server
 
+from glm_jax._src.engine import scheduler
 from glm_jax._src.engine.input_processor import InputProcessor
 from glm_jax._src.server import connections, generation, tokenization
 from glm_jax._src.server.completions import logprobs
@@ -148,10 +149,15 @@ def test_prompt_logprobs_are_encoded_off_the_loop_in_less_memory_than_their_text
 
 
 def test_prompt_is_checked_and_hashed_once_for_all_its_choices(server, monkeypatch):
+    monkeypatch.setattr(scheduler, "MAX_MATCHED_PAGES", 80)
+    first_step = len(server.runner.plans)
     calls, prepare = [], InputProcessor.prepare_prompt
     monkeypatch.setattr(InputProcessor, "prepare_prompt", lambda *a: calls.append(a) or prepare(*a))
     reply = server.complete([[7] * 3000, [8] * 3000], n=128, max_tokens=1).json()
     assert len(reply["choices"]) == 256 and len(calls) == 2
+    # Each finds 46 pages, so the host's work on them is spread over the steps.
+    steps = server.runner.plans[first_step:]
+    assert max(sum(a.token_ids[0] == 7 for a in plan.admissions) for plan in steps) <= 2
 
 
 def test_small_bodies_that_ask_for_much_do_not_hold_up_a_small_request(server, monkeypatch):

@@ -30,6 +30,10 @@ from glm_jax._src.engine.prefix_cache import Match, PrefixCache
 from glm_jax._src.engine.request import Request
 from glm_jax._src.engine.route_table import RouteTable
 from glm_jax._src.engine.step_cost import MAX_STEP_MS, StepCost
+
+# A step stops admitting once its requests have found this many cached pages. Each page takes this
+# thread a microsecond or two, and 128 choices of one long prompt would hold up every decode.
+MAX_MATCHED_PAGES = 1 << 14
 from glm_jax._src.text.grammar.matcher import make_masks
 
 
@@ -224,14 +228,16 @@ class Scheduler:
         backlog = sum(map(self._largest_chunk, prefills))
         # Short prefills may overtake a long one, and take up to half of each step from it.
         overtaking = budget // 2
+        num_matched = 0
         while self._waiting and self._free_slots and self._reload is None:
             request = next(iter(self._waiting))
-            if request is self._blocked:
+            if request is self._blocked or num_matched >= MAX_MATCHED_PAGES:
                 return
             if backlog >= budget and not self._looks_short(request, overtaking):
                 return
             keys = request.tokens.keys[: request.num_skippable_tokens // PAGE_SIZE]
             match = self.cache.match(keys)
+            num_matched += len(match.pages)
             if _is_being_computed(keys, len(match.pages), prefills):
                 return
             run = self._admit(request, match)
