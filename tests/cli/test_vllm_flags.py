@@ -79,6 +79,7 @@ def test_published_line_parses(name, drafts):
             """--override-generation-config '{"top_k": 5}' --override-generation-config.min_p 1""",
             {"override_generation_config": {"top_k": 5, "min_p": 1}},
         ),
+        ("--revision '--max_model_len=1 b'", {"revision": "--max_model_len=1 b"}),
         ("--revision=a_b --download_dir c_d", {"revision": "a_b", "download_dir": "c_d"}),
     ],
 )

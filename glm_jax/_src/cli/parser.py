@@ -1,6 +1,7 @@
 """argparse, with the spellings that vLLM takes: underscores, dots, sizes and a YAML file."""
 
 import argparse
+import itertools
 import json
 import re
 import sys
@@ -51,8 +52,12 @@ class Parser(argparse.ArgumentParser):
                 yield word
                 if word == "--":
                     yield from words
+            elif found[2] is None and found[3] is None:
+                yield flag
+                # Its value stays as it is, even a prompt that starts like a flag.
+                yield from itertools.islice(words, 0 if action.nargs == 0 else 1)
             elif found[2] is None:
-                yield flag if found[3] is None else f"{flag}={found[3]}"
+                yield f"{flag}={found[3]}"
             elif action.metavar != "JSON":
                 yield word
             else:
