@@ -30,11 +30,11 @@ from glm_jax._src.engine.prefix_cache import Match, PrefixCache
 from glm_jax._src.engine.request import Request
 from glm_jax._src.engine.route_table import RouteTable
 from glm_jax._src.engine.step_cost import MAX_STEP_MS, StepCost
+from glm_jax._src.text.grammar.matcher import make_masks
 
 # A step stops admitting once its requests have found this many cached pages. Each page takes this
 # thread a microsecond or two, and 128 choices of one long prompt would hold up every decode.
 MAX_MATCHED_PAGES = 1 << 14
-from glm_jax._src.text.grammar.matcher import make_masks
 
 
 @dataclasses.dataclass(eq=False, slots=True)
