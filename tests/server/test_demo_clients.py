@@ -5,10 +5,11 @@ import json
 import sys
 
 import openai
+import pydantic
 import pytest
 from serving.process import running_server
 
-from tests.support.api_clients import APIS
+from tests.support.api_clients import APIS, anthropic_client
 
 SERVE = [sys.executable, "-m", "glm_jax", "serve", "--api-key", "key"]
 SIZES = ["--max-model-len", "512", "--max-num-seqs", "1", "--max-num-batched-tokens", "64"]
@@ -73,3 +74,21 @@ def test_whole_tool_loop_gives_the_same_text_through_each_api(server):
     first, second = loops[0]
     assert first.calls == [("get_weather", {"city": "Paris"})]
     assert (second.content, second.calls) == ("It is sunny and 18 degrees.", [])
+
+
+class Parity(pydantic.BaseModel):
+    odd: bool
+
+
+@pytest.mark.slow
+def test_typed_answer_through_each_api_from_a_model_that_never_learned_one(server, client):
+    extra = {"chat_template_kwargs": {"enable_thinking": False}, "temperature": 0}
+    request = {"model": "demo", "extra_body": extra}
+    chat = client.chat.completions.parse(**request, messages=SUM, response_format=Parity)
+    response = client.responses.parse(**request, input=SUM, text_format=Parity)
+    with anthropic_client(server.url) as other:
+        message = other.messages.parse(
+            **request, messages=SUM, output_format=Parity, max_tokens=200
+        )
+    assert isinstance(response.output_parsed, Parity)
+    assert chat.choices[0].message.parsed == response.output_parsed == message.parsed_output
