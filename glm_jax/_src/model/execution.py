@@ -19,7 +19,7 @@ class Execution:
     ranks: int
     kernels: Kernels
     # Compared by what a trace sees of it, so that a later engine reuses this one's traces.
-    workspace: Workspace | None = dataclasses.field(compare=False)
+    workspace: Workspace | None = dataclasses.field(compare=False, repr=False)
     fuse_finalize: bool
     _workspace_key: tuple[int, bool, str] | None = dataclasses.field(init=False)
 
@@ -43,17 +43,29 @@ class Execution:
     def allreduce_norm(
         self, partial: Partial, residual: jax.Array, weight: Operand, eps: float
     ) -> tuple[jax.Array, jax.Array]:
-        with jax.named_scope("allreduce_norm"):
-            return fused_allreduce_rms_norm(
-                partial,
-                residual,
-                weight,
-                eps=eps,
-                axis_name=self.axis_name,
-                workspace=self.workspace,
-            )
+        fused = len(residual) <= max_deferred_tokens(self.workspace)
+        run = _allreduce_norm if fused else _allreduce_norm_by_xla
+        return run(self, partial, residual, weight, eps)
 
     def gather(self, x: jax.Array) -> jax.Array:
         """Every rank's [T, n], as [T, ranks, n]."""
         parts = all_gather(x, axis_name=self.axis_name, workspace=self.workspace)
         return jnp.broadcast_to(parts, (self.ranks, *x.shape)).swapaxes(0, 1)
+
+
+@jax.named_scope("allreduce_norm")
+def _allreduce_norm(
+    execution: Execution, partial: Partial, residual: jax.Array, weight: Operand, eps: float
+) -> tuple[jax.Array, jax.Array]:
+    return fused_allreduce_rms_norm(
+        partial,
+        residual,
+        weight,
+        eps=eps,
+        axis_name=execution.axis_name,
+        workspace=execution.workspace,
+    )
+
+
+# This path has dozens of ops. Under a `jit`, all layers share one lowering of them.
+_allreduce_norm_by_xla = jax.jit(_allreduce_norm, static_argnums=(0, 4))

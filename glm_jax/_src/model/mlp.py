@@ -5,10 +5,13 @@ from flax import nnx
 
 from glm_jax._src.core.model_config import ModelConfig
 from glm_jax._src.ops.kernels import Kernels
-from glm_jax._src.ops.moe.output import MoEOutput
+from glm_jax._src.ops.moe.output import MoEOutput, UnfinalizedMoEOutput
 from glm_jax._src.ops.moe.packing import Experts, SharedExpert
 from glm_jax._src.ops.moe.router import Router
 from glm_jax._src.weights.store import ModuleWeights
+
+# Under a `jit`, all layers share one lowering of it.
+_finalize = jax.jit(UnfinalizedMoEOutput.finalize)
 
 
 class DenseMLP(nnx.Module):
@@ -39,7 +42,7 @@ class MoE(nnx.Module):
         """
         routed, shared, ids = kernels.moe_block(x, valid, self.router, self.experts, self.shared)
         scale = self.config.routed_scaling_factor
-        return MoEOutput(routed if defer else routed.finalize(), shared, scale), ids
+        return MoEOutput(routed if defer else _finalize(routed), shared, scale), ids
 
     @property
     def router(self) -> Router:

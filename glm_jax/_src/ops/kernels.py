@@ -16,7 +16,7 @@ from glm_jax._src.ops.attention.block import AttentionStages
 from glm_jax._src.ops.moe import experts, router
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Kernels:
     """One function an op, with the signature of its reference. None falls back to another set."""
 
@@ -28,7 +28,7 @@ class Kernels:
     routed_experts: Callable[..., tuple[jax.Array, jax.Array]]
     moe_block: Callable[..., experts.BlockOutput]
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return self.name
 
 

@@ -78,6 +78,8 @@ class Runner:
                 rows = self.sizes.max_num_seqs * (1 + self.sizes.num_speculative_tokens)
                 device = self.stages[-1].mesh.local_devices[0]
                 self._mailbox = MaskMailbox(device, rows, mask_words(layout.model.vocab_size))
+            # The first collective connects the ranks, and waits only briefly for one that is late.
+            self._barrier()
             self.reconfigure()
             logger.info("%s; cache in %s", self.budget.describe(), layout.kv_dtype)
             self._load_and_compile(self.buckets if warm_up else ())

@@ -26,6 +26,7 @@ from glm_jax._src.runner.stable_program import (
     trace_in_place,
     updater,
 )
+from glm_jax._src.runner.step_cache import load_or_compile
 from glm_jax._src.step import state as slot_state
 from glm_jax._src.step.scoring import ROWS_PER_CALL, score
 from glm_jax._src.step.state import Cursor, LastStep, SamplerState, Settings
@@ -44,6 +45,8 @@ _STATE = ("cache", "cursor", "sampler", "page_table", "_gaps")
 _HANDOFF_SPECS = Handoff._make([PER_RANK] + [REPLICATED] * 5)
 # Tracing holds the GIL. Taking turns lets the first programs compile while the rest are traced.
 _tracing = threading.Lock()
+# A CPU's programs also depend on its instruction set, and its models are small.
+_CACHES_STEPS = {"gpu"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,9 +148,18 @@ class Stage:
 
     def compiled_step(self, program: Program) -> StableProgram:
         if program not in self._steps:
-            with _tracing:
-                lowered = self.trace_step(program).lower()
-            compiled = lowered.compile(compiler_options(self.platform, program.graphs))
+            options = compiler_options(self.platform, program.graphs)
+
+            def compile() -> jax.stages.Compiled:
+                with _tracing:
+                    lowered = self.trace_step(program).lower()
+                return lowered.compile(options)
+
+            if self.platform in _CACHES_STEPS and program.finish is None:
+                made_of = (program, options, self.span, self.weight_shapes, self.state_shapes)
+                compiled = load_or_compile((*made_of, self.store.places), self.mesh, compile)
+            else:
+                compiled = compile()
             self._steps[program] = StableProgram(compiled)
         return self._steps[program]
 

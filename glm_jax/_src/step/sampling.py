@@ -11,6 +11,8 @@ _KEEP_ALL = 0x7FFFFFFF
 _BITS_PER_PASS = 4
 
 
+# Buckets of as many requests share one trace.
+@jax.jit
 @jax.named_scope("sample")
 def sample(
     logits: jax.Array,
