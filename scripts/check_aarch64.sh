@@ -48,17 +48,37 @@ import platform
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
-from glm_jax import Workspace
+from glm_jax import MoEOutput, UnfinalizedMoEOutput, Workspace, fused_allreduce_rms_norm
 from glm_jax._src.ops import native
-from glm_jax._src.tools.doctor.exchange_checks import ERROR_LIMIT, ExchangeChecks
 
 assert platform.machine() == "aarch64" and native.has_cuda()
-with Workspace(Mesh(np.array(jax.devices()), ("tp",)), "tp", 512) as workspace:
-    checks = ExchangeChecks(workspace)
-    accuracy, (calls, wrong) = checks.accuracy(), checks.stress(runs=8)
-print(f"aarch64, {workspace.ranks} ranks: {accuracy}; {wrong} wrong values in {calls} calls")
-assert accuracy.error <= ERROR_LIMIT and accuracy.ranks_agree and accuracy.gathers_exactly
-assert not wrong
+RANKS, TOKENS, TOP_K, HIDDEN, CALLS = 4, 4, 8, 6144, 50
+mesh, rng = jax.sharding.Mesh(np.array(jax.devices()), ("tp",)), np.random.default_rng(0)
+
+
+@jax.jit
+@jax.shard_map(mesh=mesh, in_specs=jax.P("tp"), out_specs=jax.P("tp"), check_vma=False)
+def tail(rows, weights, routes, shared, residual, gain):
+    partial = MoEOutput(UnfinalizedMoEOutput(rows, weights, routes), shared, 2.0)
+    return fused_allreduce_rms_norm(partial, residual, gain, eps=1e-5, workspace=workspace)
+
+
+with Workspace(mesh, "tp", HIDDEN) as workspace:
+    for _ in range(CALLS):
+        # Small whole numbers, so that every sum is exact in BF16.
+        rows = rng.integers(-1, 2, (RANKS, TOKENS * TOP_K, HIDDEN))
+        shared = rng.integers(-8, 9, (RANKS, TOKENS, HIDDEN))
+        residual = rng.integers(-8, 9, (1, TOKENS, HIDDEN)).repeat(RANKS, 0)
+        weights = rng.integers(1, 3, (RANKS, TOKENS, TOP_K)).astype(np.float32)
+        routes = rng.integers(0, TOKENS * TOP_K, weights.shape, np.int32)
+        routed = [np.einsum("tk,tkh->th", w, r[at]) for w, r, at in zip(weights, rows, routes)]
+        due = np.tile(residual[0] + shared.sum(0) + 2 * sum(routed), (RANKS, 1))
+        rows, shared, residual = (x.astype(jax.numpy.bfloat16) for x in (rows, shared, residual))
+        operands = rows, weights, routes, shared, residual, np.ones((RANKS, HIDDEN), np.float32)
+        normed, total = (np.float32(x) for x in tail(*map(np.concatenate, operands)))
+        workspace.check()
+        np.testing.assert_array_equal(total, due)
+        np.testing.assert_allclose(normed, due / np.sqrt((due**2).mean(1, keepdims=True)), 0.01)
+print(f"aarch64: {CALLS} fused calls on {RANKS} CPU devices gave exact sums and right norms")
 PYTHON

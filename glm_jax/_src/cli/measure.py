@@ -36,7 +36,12 @@ def add_commands(commands: flags.Commands) -> None:
     _add_json(group)
 
     summary = "check the devices, the kernels and that the model fits"
-    flags.add_command(commands, "doctor", summary, _runner("tools.doctor.doctor"))
+    run = _runner("tools.doctor.doctor", "json_path", "weights")
+    group = flags.add_command(commands, "doctor", summary, run)
+    group.add_argument(
+        "--weights", action="store_true", help="load MODEL, and check its layers and its answers"
+    )
+    _add_json(group)
 
 
 def _runner(module: str, *options: str) -> flags.Command:

@@ -36,7 +36,7 @@ _CPU_FLAGS = {
     "xla_cpu_collective_call_warn_stuck_timeout_seconds": 300,
     "xla_cpu_collective_call_terminate_timeout_seconds": 600,
 }
-# From jax 0.12, XLA's own kernel does small sums between processes, where ranks can deadlock.
+# In newer jax, XLA's own kernel does small sums between processes, where ranks can deadlock.
 _CROSS_PROCESS_KERNEL = "xla_gpu_unsupported_use_cross_host_one_shot_kernel"
 
 

@@ -69,7 +69,7 @@ class HubFolder(ShardFolder):
         ):
             utils.hf_raise_for_status(response)
             # A mirror may ignore the range, and send the whole shard.
-            size = response.headers.get("Content-Range", response.headers.get("Content-Length"))
+            size = response.headers.get("Content-Range") or response.headers["Content-Length"]
             start = bytearray()
             for chunk in response.iter_bytes():
                 start += chunk

@@ -17,7 +17,7 @@ from glm_jax._src.core.json_file import read_json_object
 logger = logging.getLogger(__name__)
 
 _TILE = ([128, 128],)
-_OFF = (False, 0, {}, [])
+_OFF: tuple[Any, ...] = (False, 0, {}, [])
 # The values that we can run. A key that is absent or null is fine.
 _SETTINGS: dict[str, tuple[Any, ...]] = {
     "quant_method": (

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from glm_jax._src.ops.comm.all_gather import all_gather
 from glm_jax._src.ops.comm.allreduce_norm import fused_allreduce_rms_norm
@@ -87,10 +87,7 @@ class ExchangeChecks:
         """Calls back to back with changing sizes and data. Returns the calls and wrong values."""
 
         def pattern(tokens: int, seed: jax.Array, rank: Any) -> jax.Array:
-            # Whole numbers below 16, so that every sum is exact and every bit can be checked.
-            places = jnp.arange(tokens * self._workspace.hidden_size, dtype=jnp.uint32)
-            mixed = (places + seed) * (jnp.uint32(rank) * 40502 + np.uint32(2654435761))
-            return (mixed >> 28).astype(jnp.bfloat16).reshape(tokens, -1)
+            return _pattern((tokens, self._workspace.hidden_size), seed, rank)
 
         def count_wrong(run: jax.Array) -> jax.Array:
             wrong = jnp.int32(0)
@@ -201,6 +198,32 @@ class ExchangeChecks:
         )
         self._workspace.check()
         return fetched
+
+
+def repeat_all_reduce(
+    mesh: Mesh, axis: str, shape: tuple[int, int], calls: int
+) -> tuple[int, float]:
+    """XLA's own all-reduce, as a prefill chunk makes it. Returns wrong values and its time."""
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=PartitionSpec(), out_specs=PartitionSpec(), check_vma=False)
+    def count_wrong(seed: jax.Array) -> jax.Array:
+        total = jax.lax.psum(_pattern(shape, seed, jax.lax.axis_index(axis)), axis)
+        return jnp.sum(total != sum(_pattern(shape, seed, r) for r in range(mesh.shape[axis])))
+
+    counts = [jax.block_until_ready(count_wrong(np.uint32(calls)))]  # This one sets the links up.
+    started = time.perf_counter()
+    counts += jax.block_until_ready([count_wrong(np.uint32(call)) for call in range(calls)])
+    seconds = (time.perf_counter() - started) / calls
+    wrong = sum(int(shard.data) for count in counts for shard in count.addressable_shards)
+    return int(from_all_processes(np.float32(wrong)).sum()), seconds
+
+
+def _pattern(shape: tuple[int, int], seed: jax.Array, rank: Any) -> jax.Array:
+    """Whole numbers below 16, so that every sum is exact and every bit can be checked."""
+    places = jnp.arange(shape[0] * shape[1], dtype=jnp.uint32)
+    mixed = (places + seed) * (jnp.uint32(rank) * 40502 + np.uint32(2654435761))
+    return (mixed >> 28).astype(jnp.bfloat16).reshape(shape)
 
 
 def _open_sum(case: _Operands) -> MoEOutput:
