@@ -9,8 +9,9 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
+import scipy.special
 
-from glm_jax import GlmError, GlmForCausalLM, SamplingParams
+from glm_jax import LLM, GlmError, GlmForCausalLM, SamplingParams
 from glm_jax._src.weights import quantize, writer
 from glm_jax._src.weights.formats import Format
 from tests.support.checkpoints import (
@@ -20,6 +21,7 @@ from tests.support.checkpoints import (
     make_prompt,
     make_tensors,
 )
+from tests.support.dense_model import DenseModel
 from tests.support.runners import lazy_llm
 
 FORMATS = {
@@ -146,6 +148,29 @@ def test_a_norm_that_is_folded_into_matrices_can_change_without_them(tmp_path):
                 assert stacks(llm) == stacks(fresh)
 
 
+@pytest.mark.slow
+def test_every_replica_is_updated_and_scores_a_whole_context(tmp_path):
+    sizes = {"num_hidden_layers": 1, "n_routed_experts": 2, "mtp": True}
+    old = make_checkpoint(tmp_path / "old", **sizes)
+    new = make_checkpoint(tmp_path / "new", seed=1, **sizes)
+    mesh = jax.make_mesh((2, 2), ("data", "tp"), devices=jax.devices("cpu")[:4])
+    limits = {"max_model_len": 64, "max_num_seqs": 1, "max_num_batched_tokens": 64}
+    options = {"tensor_parallel_size": 2, "dtype": "float32", "kv_offloading_size": 0.01}
+    prompts = [make_prompt(64, seed) for seed in range(2)]
+    with jax.set_mesh(mesh), LLM(old, mesh=mesh, **limits, **options) as llm:
+        llm.sleep()
+        llm.update_weights(GlmForCausalLM.from_pretrained(new, mesh=mesh))
+        llm.wake_up()
+        results = llm.generate(prompts, SamplingParams(max_tokens=0, prompt_logprobs=0))
+        assert [engine.stats().prompt_tokens for engine in llm._replicas.engines] == [64, 64]
+
+    dense = DenseModel(make_config(**sizes), seeded(1, sizes))
+    for prompt, result in zip(prompts, results):
+        expected = scipy.special.log_softmax(dense.logits(prompt), 1)[np.arange(63), prompt[1:]]
+        actual = [entry[t].logprob for entry, t in zip(result.prompt_logprobs[1:], prompt[1:])]
+        np.testing.assert_allclose(actual, expected, 0, 1e-4)
+
+
 def test_a_sharded_model_is_a_source_even_inside_its_mesh(llm, tmp_path):
     folder = publish(tmp_path / "new", seeded(1), "bf16")
     mesh = jax.make_mesh((2, 2), ("data", "tp"), devices=jax.devices("cpu")[:4])
@@ -162,6 +187,7 @@ def test_a_sharded_model_is_a_source_even_inside_its_mesh(llm, tmp_path):
     ("name", "value", "message"),
     [
         ("model.layers.0.mlp.experts.4.up_proj.weight", np.zeros((256, 128)), "has no weight"),
+        ("model.layers.1.input_layernorm.weight", np.zeros(128), "has no weight"),
         ("model.norm.weight", np.zeros(64), r"shape \[64\], but the model's is \[128\]"),
         ("model.norm.weight", [0.0] * 128, "JAX or numpy array, not list"),
         ("lm_head.weight", np.zeros((320, 64), np.uint8), "is uint8. Give unquantized"),

@@ -132,6 +132,11 @@ def start(
 
 
 def _model_runner(config: EngineConfig, grid: np.ndarray) -> Any:
+    import jax
+
     from glm_jax._src.runner.runner import Runner
 
-    return Runner(config, grid)
+    if jax.sharding.get_abstract_mesh().empty:
+        return Runner(config, grid)
+    with jax.set_mesh(None):  # The caller's own mesh has no say in the engine's programs.
+        return Runner(config, grid)

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding
 
 from glm_jax._src.core.errors import CheckpointError
 from glm_jax._src.core.model_config import ModelConfig
-from glm_jax._src.weights.description import ExpertMatrices, Group, layer_name, model_groups
+from glm_jax._src.weights.description import ExpertMatrices, Group, model_groups
 from glm_jax._src.weights.names import Parameter, expert_module, parameter_name
 from glm_jax._src.weights.placement import automatic
 from glm_jax._src.weights.source import WeightSource
@@ -47,11 +47,11 @@ class ArraySource:
 
     def __init__(self, config: ModelConfig, original: WeightSource, *, has_mtp: bool) -> None:
         """`original` gives the whole tensors that the engine was loaded with."""
-        self._groups = model_groups(config, has_mtp=has_mtp)
+        self._groups = model_groups(config, has_mtp=config.num_nextn_predict_layers > 0)
+        # The MTP layer comes last. An engine that does not draft checks it, and passes over it.
+        self._num_used = len(model_groups(config, has_mtp=has_mtp))
         self._original = original
         self._targets = dict(_targets(self._groups))
-        # A model's MTP layer is welcome in an engine that does not draft.
-        self._ignored = () if has_mtp else (f"{layer_name(config.num_hidden_layers)}.",)
         # The latest of each tensor that packing folds into another, on the host.
         self._unfolded: dict[Any, Array] = {}
         self._missing: dict[tuple[int, int, str], str] = {}
@@ -66,7 +66,7 @@ class ArraySource:
         self._missing = {
             (target.group, target.expert, target.keys[0]): name
             for name, target in self._targets.items()
-            if target.expert >= 0
+            if target.expert >= 0 and target.group < self._num_used
         }
 
     def check(self, weights: Any) -> Iterable[Any]:
@@ -101,8 +101,6 @@ class ArraySource:
             yield from self._flush(held)
 
     def _target(self, name: Any, value: Any) -> _Target | None:
-        if isinstance(name, str) and name.startswith(self._ignored):
-            return None
         if (target := self._targets.get(name) if isinstance(name, str) else None) is None:
             hint = f". {_QUANTIZED}" if "scale" in str(name) or "packed" in str(name) else ""
             raise CheckpointError(f"the model has no weight {name!r:.200}{hint}")
@@ -118,7 +116,7 @@ class ArraySource:
             raise CheckpointError(
                 f"{name} has shape {list(value.shape)}, but the model's is {list(target.shape)}"
             )
-        return target
+        return target if target.group < self._num_used else None
 
     def _flush(self, held: dict[_Target, Array]) -> Iterator[Piece]:
         number, expert, _, shape = next(iter(held))

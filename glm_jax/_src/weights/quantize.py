@@ -58,9 +58,12 @@ def _scale_to(largest: jax.Array, limit: jax.Array | float) -> jax.Array:
 
 
 def _divide(a: jax.Array, b: jax.Array) -> jax.Array:
-    """Correctly rounded. XLA's float32 division may be off by a bit, which would flip ties."""
+    """Correctly rounded. A GPU's float32 division may be off by a bit, which would flip ties.
+
+    By the reciprocal, because LLVM narrows a float64 division of float32 values to that very one.
+    """
     with jax.enable_x64():
-        return (a.astype(np.float64) / b.astype(np.float64)).astype(jnp.float32)
+        return (a.astype(np.float64) * (1 / b.astype(np.float64))).astype(jnp.float32)
 
 
 def _round_to_e4m3(x: jax.Array) -> jax.Array:
