@@ -150,7 +150,7 @@ revision:
 allowed-origins: ["*"]
 speculative-config:
   method: mtp
-  num_speculative_tokens: 2
+  num_speculative_tokens: "2"
 """
 
 

@@ -78,6 +78,9 @@ class Parser(argparse.ArgumentParser):
             typed, texts = yaml.safe_load(data) or {}, yaml.load(data, yaml.BaseLoader)
         except OSError as error:
             self.error(f"cannot read it: {error.strerror}")
+        except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may hold a key.
+            line = error.problem_mark.line + 1 if error.problem_mark else 1
+            self.error(f"line {line} is not valid YAML: {error.problem}")
         except (yaml.YAMLError, ValueError, RecursionError) as error:
             self.error(f"it is not valid YAML in UTF-8 or UTF-16: {' '.join(str(error).split())}")
         if not isinstance(typed, dict):

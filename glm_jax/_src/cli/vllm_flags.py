@@ -250,8 +250,8 @@ class _Foreign(argparse.Action):
 class _SpeculativeConfig(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, option: Any = None) -> None:
         for key, value in values.items():
-            if key == "num_speculative_tokens" and type(value) is int:
-                namespace.num_speculative_tokens = value
+            if key == "num_speculative_tokens" and str(value).isdecimal():
+                namespace.num_speculative_tokens = int(value)
             elif key != "method" or value not in ("mtp", "deepseek_mtp", "glm4_moe_mtp"):
                 raise argparse.ArgumentError(
                     self,
