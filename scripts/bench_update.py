@@ -77,7 +77,8 @@ def memory(key: str) -> float:
     device = jax.local_devices()[0]
     if stats := device.memory_stats():
         return stats[key] / GIB
-    held = (x.addressable_data(0).nbytes for x in jax.live_arrays() if device in x.devices())
+    arrays = [x for x in jax.live_arrays() if device in x.devices()]
+    held = (math.prod(x.sharding.shard_shape(x.shape)) * x.itemsize for x in arrays)
     return sum(held) / GIB if key == "bytes_in_use" else math.nan
 
 

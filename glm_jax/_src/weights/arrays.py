@@ -1,12 +1,12 @@
 """A caller's named arrays as a source of weights: checked, and sorted into the groups that pack."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 
 from glm_jax._src.core.errors import CheckpointError
 from glm_jax._src.core.model_config import ModelConfig
@@ -168,10 +168,11 @@ def _unstack(stack: Array, expert: int, part: int, parts: int) -> Array:
     if isinstance(stack, np.ndarray):
         return np.split(stack[expert], parts)[part]
     with jax.set_mesh(None):
-        if isinstance(sharding := stack.sharding, NamedSharding) and sharding.mesh.explicit_axes:
+        sharding: Any = stack.sharding
+        if isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes:
             # On explicit axes, JAX refuses to cut across shards.
             shards = [shard.data for shard in stack.addressable_shards]
-            sharding = NamedSharding(automatic(sharding.mesh), sharding.spec)
+            sharding = NamedSharding(automatic(cast(Mesh, sharding.mesh)), sharding.spec)
             stack = jax.make_array_from_single_device_arrays(stack.shape, sharding, shards)
         return _unstack_on_device(stack, expert, part, parts)
 

@@ -98,8 +98,8 @@ def _dense_mlp(source: DummySource) -> dict[str, Deviation]:
 def _moe(source: DummySource, tokens: int) -> dict[str, Deviation]:
     def run(block: MoE, x: jax.Array, kernels: Kernels) -> Any:
         valid = jnp.ones(tokens, bool)
-        output = block(x, valid, defer=False, kernels=kernels)
-        return output.routed, output.shared_output, kernels.route(x, valid, block.router)[0]
+        output, ids = block(x, valid, defer=False, kernels=kernels)
+        return output.routed, output.shared_output, ids
 
     block = _block(MoE, description.moe_groups(source.config, "mlp"), source)
     kernel, reference = _both(run, block, _inputs(source, tokens))
