@@ -26,7 +26,8 @@ def _python_number(value: Any) -> Any:
 
 def _as_tuple(value: Any) -> Any:
     """Any iterable will do for a list: a set, a generator, an array."""
-    return tuple(value) if isinstance(value, Iterable) and getattr(value, "ndim", 1) else value
+    is_scalar = getattr(value, "shape", None) == ()
+    return tuple(value) if isinstance(value, Iterable) and not is_scalar else value
 
 
 def _as_strings(value: Any) -> Any:
@@ -91,7 +92,7 @@ class SamplingParams:
 
 # A pydantic dataclass would raise its own error type, also for a misspelt argument.
 _VALIDATORS: dict[str, pydantic.TypeAdapter[Any]] = {
-    field.name: pydantic.TypeAdapter(field.type) for field in dataclasses.fields(SamplingParams)
+    name: pydantic.TypeAdapter(hint) for name, hint in SamplingParams.__annotations__.items()
 }
 
 
