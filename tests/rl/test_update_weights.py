@@ -277,3 +277,10 @@ def test_the_device_quantizes_to_the_bits_of_the_host(dtype):
         assert np.asarray(actual).tobytes() == expected.tobytes()
     matrix[0, 0] = np.nan
     assert np.isnan(on_device(matrix)[-1])
+
+
+def test_division_is_correctly_rounded_also_by_a_constant():
+    top, bottom = np.random.default_rng(0).standard_normal((2, 1 << 16), np.float32)
+    top[:4], bottom = [0, -0.0, np.inf, np.nan], np.abs(bottom)
+    actual = jax.jit(lambda a, b: (quantize._divide(a, b), quantize._divide(a, np.float32(448))))
+    np.testing.assert_array_equal(actual(top, bottom), (top / bottom, top / np.float32(448)))

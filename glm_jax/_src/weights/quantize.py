@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from glm_jax._src.ops.moe.stored import FP8_BLOCK, NVFP4_BLOCK
 from glm_jax._src.weights.formats import FP8_TILE
@@ -58,12 +57,27 @@ def _scale_to(largest: jax.Array, limit: jax.Array | float) -> jax.Array:
 
 
 def _divide(a: jax.Array, b: jax.Array) -> jax.Array:
-    """Correctly rounded. A GPU's float32 division may be off by a bit, which would flip ties.
+    """`a / b` in float32 for a positive `b`, correctly rounded.
 
-    By the reciprocal, because LLVM narrows a float64 division of float32 values to that very one.
+    A GPU's division, or the reciprocal that XLA puts in its place, may be off by a bit or two, and
+    that flips ties. So the quotient's mantissa is corrected by its remainder, in integers.
     """
-    with jax.enable_x64():
-        return (a.astype(np.float64) * (1 / b.astype(np.float64))).astype(jnp.float32)
+    (top, top_exponent), (bottom, bottom_exponent) = _split(a), _split(b)
+    is_smaller = top < bottom
+    top <<= is_smaller  # Now the quotient is from 1 to 2.
+    guess = (top.astype(jnp.float32) / bottom.astype(jnp.float32) * 2**23).astype(jnp.int32)
+    remainder = (top << 23) - guess * bottom  # Both terms overflow, and their difference does not.
+    mantissa = guess + (2 * remainder + bottom) // (2 * bottom)
+    exponent = top_exponent - bottom_exponent - is_smaller + 127
+    exact = jax.lax.bitcast_convert_type(((exponent - 1) << 23) + mantissa, jnp.float32)
+    normal = [(each > 0) & (each < 255) for each in (top_exponent, bottom_exponent, exponent)]
+    return jnp.where(normal[0] & normal[1] & normal[2], jnp.copysign(exact, a), a / b)
+
+
+def _split(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The 24-bit mantissa and the stored exponent of a float32."""
+    bits = jax.lax.bitcast_convert_type(x, jnp.int32)
+    return bits & 0x7FFFFF | 0x800000, bits >> 23 & 0xFF
 
 
 def _round_to_e4m3(x: jax.Array) -> jax.Array:
