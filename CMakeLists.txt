@@ -81,7 +81,7 @@ target_link_libraries(_native PRIVATE CUDA::cudart_static)
 
 if(GLM_JAX_CUDA STREQUAL "EMULATED")
   # These kernels wait for other blocks or the host, or copy on a stream: the emulator cannot.
-  list(FILTER cuda_sources EXCLUDE REGEX "custom_calls/(comm|masks|offload)/[^/]*$")
+  list(FILTER cuda_sources EXCLUDE REGEX "custom_calls/(comm|mailbox|offload)/[^/]*$")
   set_source_files_properties(${cuda_sources} PROPERTIES
                               LANGUAGE CXX COMPILE_OPTIONS "-include;intrinsics.h")
   file(GLOB emulator_sources CONFIGURE_DEPENDS tests/emulator/*.cc)

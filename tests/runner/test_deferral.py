@@ -3,7 +3,6 @@
 import collections
 import re
 
-import jax
 import numpy as np
 import pytest
 
@@ -117,16 +116,8 @@ def test_the_step_updates_the_cache_in_place_and_dispatches_without_python(runne
 def test_no_result_comes_from_a_step_in_which_a_rank_ran_ahead(runner, monkeypatch):
     runner.reconfigure(moe_finalize="fused", disable_custom_all_reduce=False)
     assert runner.launch(StepPlan()).result().sampled == {}
-    (stage,), step = runner.stages, runner.stages[0].step
-
-    def step_with_rank_2_ahead(program, packed, incoming):
-        ahead = np.append(packed[:-1], packed[-1] + 1)
-        own = [ahead if rank == 2 else packed for rank in range(4)]
-        own = [jax.device_put(*pair) for pair in zip(own, stage.mesh.devices)]
-        sharding = stage.page_table.sharding
-        whole = jax.make_array_from_single_device_arrays(packed.shape, sharding, own)
-        return step(program, whole, incoming)
-
-    monkeypatch.setattr(stage, "step", step_with_rank_2_ahead)
+    queue = runner.stages[0]._queues[2]
+    put = queue.put
+    monkeypatch.setattr(queue, "put", lambda packed: put(np.append(packed[:-1], packed[-1] + 1)))
     with pytest.raises(RankError, match=r"^rank 2 fell out of step"):
         runner.launch(StepPlan()).result()

@@ -2,29 +2,25 @@
 
 A step's masks depend on the step before it, which is read only after this one is launched. So the
 host makes them during the forward pass and leaves them in host memory, and a custom call in front
-of the sampler waits for them there. `custom_calls/masks/mailbox.h` has the layout.
+of the sampler waits for them there. `custom_calls/mailbox/masks.h` has the layout.
 """
-
-import ctypes
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from glm_jax._src.core.errors import EngineError, KernelUnavailableError
+from glm_jax._src.core.errors import EngineError
 from glm_jax._src.core.plan import TokenMasks, mask_words
 from glm_jax._src.ops import native
+from glm_jax._src.ops.mapped_memory import HEADER_WORDS, allocate_mapped
 
 ORDER_WORDS = 3
 NO_ORDER = np.zeros(ORDER_WORDS, np.int32)
 # Far above any grammar's time, since the host's thread can also be kept from the GIL.
 TIMEOUT_SECONDS = 120.0
 
-_HEADER_WORDS = 32
 _LATE, _TIMEOUT_MS = 1, 2
 _CLOSED = 0xFFFFFFFF
-# A step that is still queued after a failure may read a mailbox at any time, so none is freed.
-_CPU_MEMORIES: list[np.ndarray] = []
 
 
 class MaskMailbox:
@@ -39,11 +35,11 @@ class MaskMailbox:
     ) -> None:
         self._timeout, self._closed = timeout, False
         # Whole headers, which keeps the second box aligned.
-        box_words = _HEADER_WORDS * (1 + -(-max_rows * words // _HEADER_WORDS))
-        self._boxes = _allocate(device, 2 * box_words).reshape(2, box_words)
+        box_words = HEADER_WORDS * (1 + -(-max_rows * words // HEADER_WORDS))
+        self._boxes = allocate_mapped(device, 2 * box_words).reshape(2, box_words)
         self._boxes[:, _TIMEOUT_MS] = round(1000 * timeout)
         self._masks = [
-            box[_HEADER_WORDS:][: max_rows * words].reshape(max_rows, words) for box in self._boxes
+            box[HEADER_WORDS:][: max_rows * words].reshape(max_rows, words) for box in self._boxes
         ]
 
     def order(self, ticket: int) -> np.ndarray:
@@ -77,13 +73,6 @@ class MaskMailbox:
         native.module().publish_masks(self._boxes[box].ctypes.data, ticket)
 
 
-def can_receive_masks(platform: str) -> bool:
-    try:
-        return native.has_cuda() or platform == "cpu"
-    except KernelUnavailableError:
-        return False
-
-
 @jax.named_scope("masks")
 def forbidden_tokens(order: jax.Array, after: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """Booleans for logits of this `shape`. All are false for `NO_ORDER`."""
@@ -102,14 +91,3 @@ def receive_masks(order: jax.Array, after: jax.Array, shape: tuple[int, ...]) ->
     return jax.ffi.ffi_call("glm_receive_masks", jax.ShapeDtypeStruct(shape, np.int32))(
         order, after
     )
-
-
-def _allocate(device: jax.Device, words: int) -> np.ndarray:
-    if device.platform == "cpu":
-        memory = np.zeros(words + _HEADER_WORDS, np.int32)
-        _CPU_MEMORIES.append(memory)
-        return memory[-memory.ctypes.data // 4 % _HEADER_WORDS :][:words]
-    address = native.module().allocate_mapped(device.local_hardware_id, 4 * words)
-    memory = np.ctypeslib.as_array((ctypes.c_int32 * words).from_address(address))
-    memory[:] = 0
-    return memory

@@ -24,7 +24,8 @@ from glm_jax._src.core.xla_settings import Graphs
 from glm_jax._src.model.execution import Execution
 from glm_jax._src.ops.comm.workspace import Workspace
 from glm_jax._src.ops.kernels import choose_kernels
-from glm_jax._src.ops.mask_mailbox import NO_ORDER, MaskMailbox, can_receive_masks
+from glm_jax._src.ops.mapped_memory import has_mapped_memory
+from glm_jax._src.ops.mask_mailbox import NO_ORDER, MaskMailbox
 from glm_jax._src.runner import exchange
 from glm_jax._src.runner.buckets import make_buckets, pick_bucket
 from glm_jax._src.runner.budget import available_bytes, plan_budget
@@ -54,7 +55,7 @@ class Runner:
         self.kernels = choose_kernels(layout.model, layout.ranks, layout.dtype, self.platform)
         self.budget = plan_budget(config, layout, available_bytes(config, devices))
         self.sizes = dataclasses.replace(
-            self.budget.sizes, takes_masks=can_receive_masks(self.platform)
+            self.budget.sizes, takes_masks=has_mapped_memory(self.platform)
         )
         self.buckets = make_buckets(
             self.sizes, fine=self.platform == "gpu" and not config.share_gpu

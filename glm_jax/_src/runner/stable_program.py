@@ -2,9 +2,9 @@
 
 XLA replays a step as a CUDA graph, and updates the graph's nodes whenever a buffer has moved, which
 takes the host longer than the launch itself. Weights stay where they are, and donated state is
-written in place. Only what comes from the host, and what goes back to it, would move: the next step
-is launched while this one's are still alive. So those are copied into and out of fixed storage, by
-two tiny programs that are no graphs.
+written in place. The batch comes through a `BatchQueue`. What an earlier pipeline stage hands over,
+and what goes back to the host, would still move: the next step is launched while this one's are
+alive. So those are copied into and out of fixed storage, by tiny programs that are no graphs.
 """
 
 import functools
@@ -19,7 +19,7 @@ from glm_jax._src.core.xla_settings import compiler_options
 from glm_jax._src.ops.custom_call import INLINE
 from glm_jax._src.weights.placement import REPLICATED, shardings_of
 
-_GAP_BYTES, _GAPS = 256 * 1024, 2
+_GAP_BYTES, _GAPS = 16 * 1024, 4
 
 
 def trace_in_place(
@@ -62,7 +62,9 @@ class StableProgram:
         self.num_arguments = len(jax.tree.leaves(arguments))
         _, (_, results), inputs = arguments
         self._stored_shapes = inputs, results
-        self._feed = _compile_copy(overwrite, inputs, inputs)
+        self._feed = (
+            _compile_copy(overwrite, inputs, inputs) if jax.tree.leaves(inputs) else overwrite
+        )
         self._fetch = _compile_copy(_identity, results)
         # Made at the first launch: beside weights that are still loading, it would split the pool.
         self.storage: Any = None

@@ -16,6 +16,8 @@ from glm_jax._src.core.xla_settings import compiler_options
 from glm_jax._src.model.decoder import Decoder, Span
 from glm_jax._src.model.execution import Execution
 from glm_jax._src.ops.attention.cache import KVCache
+from glm_jax._src.ops.batch_queue import BatchQueue, take_batch
+from glm_jax._src.ops.mapped_memory import has_mapped_memory
 from glm_jax._src.ops.mask_mailbox import ORDER_WORDS
 from glm_jax._src.runner.exchange import after_meeting
 from glm_jax._src.runner.layout import Layout
@@ -28,6 +30,7 @@ from glm_jax._src.runner.stable_program import (
 )
 from glm_jax._src.runner.step_cache import load_or_compile
 from glm_jax._src.step import state as slot_state
+from glm_jax._src.step.batch import Bucket
 from glm_jax._src.step.scoring import ROWS_PER_CALL, score
 from glm_jax._src.step.state import Cursor, LastStep, SamplerState, Settings
 from glm_jax._src.step.step import Handoff, Output, Program, State, run_step
@@ -37,6 +40,8 @@ from glm_jax._src.weights.placement import (
     REPLICATED,
     abstract_shapes,
     device_zeros,
+    join_ranks,
+    local_ranks,
 )
 from glm_jax._src.weights.rewrite import Rewriter
 
@@ -66,11 +71,14 @@ class Stage:
     cursor: Cursor
     sampler: SamplerState | None
     page_table: jax.Array
+    # One for each local rank. In a build without our handlers, batches are arguments instead.
+    _queues: list[BatchQueue]
 
     def __init__(self, layout: Layout, span: Span, sizes: Sizes, mesh: Mesh) -> None:
         self.layout, self.span, self.sizes, self.mesh = layout, span, sizes, mesh
         self.is_local = bool(mesh.local_devices)
         self.platform: str = mesh.devices.flat[0].platform
+        self._has_queues = has_mapped_memory(self.platform)
         self.store = layout.stores[span]
         self.weight_shapes = abstract_shapes(self.store.shapes, mesh, PER_RANK)
         self.state_shapes, self._table_shape = self._replicated(jax.eval_shape(self._empty))
@@ -80,6 +88,13 @@ class Stage:
 
     def load(self, on_group: Callable[[], object]) -> None:
         """Reads each of this process's ranks onto its device, then makes the empty state."""
+        self._queues, self._queue_addresses = [], None
+        if self._has_queues:
+            # A benchmark verifies four tokens per request, whatever the limit on tokens.
+            slots = self.sizes.max_num_seqs
+            words = _packed_words(Bucket(slots, max(self.sizes.max_num_batched_tokens, 4 * slots)))
+            self._queues = [BatchQueue(d, words) for d in local_ranks(self.mesh).values()]
+            self._queue_addresses = join_ranks([queue.address for queue in self._queues], self.mesh)
         self.weights = self.store.load(self.layout.source, self.mesh, on_group)
         self.wake_up()
 
@@ -116,11 +131,19 @@ class Stage:
     def step(
         self, program: Program, packed: np.ndarray, incoming: Handoff | None
     ) -> Output | Handoff:
-        state, result = self.compiled_step(program)(
-            (self.weights, self.page_table),
-            State(self.cache, self.cursor, self.sampler),
-            (packed, incoming),
-        )
+        step = self.compiled_step(program)
+        for queue in self._queues:
+            queue.put(packed)
+        try:
+            state, result = step(
+                (self.weights, self.page_table, self._queue_addresses),
+                State(self.cache, self.cursor, self.sampler),
+                (None if self._queues else packed, incoming),
+            )
+        except BaseException:
+            for queue in self._queues:
+                queue.retract()
+            raise
         self.cache, self.cursor, self.sampler = state
         return result
 
@@ -165,17 +188,20 @@ class Stage:
 
     def trace_step(self, program: Program) -> jax.stages.Traced:
         def step(fixed: Any, state: State, inputs: Any) -> Any:
-            weights, page_table = fixed
-            packed = after_meeting(inputs[0], program.execution.workspace)
-            return run_step(program, self.model(weights), state, page_table, packed, *inputs[1:])
+            (weights, page_table, queue), (packed, incoming) = fixed, inputs
+            if queue is not None:
+                packed = take_batch(queue, words)
+            packed = after_meeting(packed, program.execution.workspace)
+            return run_step(program, self.model(weights), state, page_table, packed, incoming)
 
         first, last = self.span.is_first, self.span.is_last
+        words = _packed_words(program.bucket)
         result_specs = REPLICATED if last else _HANDOFF_SPECS
         sharded = jax.shard_map(
             step,
             mesh=self.mesh,
             in_specs=(
-                (PER_RANK, REPLICATED),
+                (PER_RANK, REPLICATED, PER_RANK),
                 REPLICATED,
                 (REPLICATED, None if first else _HANDOFF_SPECS),
             ),
@@ -183,12 +209,14 @@ class Stage:
             check_vma=False,
         )
         inputs = (
-            self._int32_spec(ORDER_WORDS + program.bucket.packed_size + 1),
+            None if self._has_queues else self._int32_spec(words),
             None if first else self.incoming_shapes(program),
         )
+        address = abstract_shapes(jax.ShapeDtypeStruct((2,), np.uint32), self.mesh, PER_RANK)
+        queue = address if self._has_queues else None
         return trace_in_place(
             sharded,
-            ((self.weight_shapes, self._table_shape), self.state_shapes, inputs),
+            ((self.weight_shapes, self._table_shape, queue), self.state_shapes, inputs),
             jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), result_specs),
         )
 
@@ -259,3 +287,7 @@ class Stage:
 
     def _int32_spec(self, *shape: int) -> Any:
         return self._replicated(jax.ShapeDtypeStruct(shape, np.int32))
+
+
+def _packed_words(bucket: Bucket) -> int:
+    return ORDER_WORDS + bucket.packed_size + 1

@@ -84,7 +84,7 @@ def chain(
         operands["output"] = weights.output
         results["partial"] = _bfloat16(*x.shape)
     buffers = _run(stages, operands, results, config, tokens)
-    partial = buffers["partial"] if projects else buffers["values"] @ as_array(weights.output).T
+    partial = buffers["partial"] if projects else _project_output(buffers["values"], weights)
     return partial, _written(cache, buffers), buffers["topk_indices"]
 
 
@@ -138,7 +138,7 @@ def output(
     count, heads, _ = attended["log_sums"].shape
     operands = {**attended, "kv_up": weights.kv_up}
     values = _run("values", operands, _value_results(config, heads, count), config)["values"]
-    return values @ as_array(weights.output).T
+    return _project_output(values, weights)
 
 
 STAGES = AttentionStages(prepare, select, attend, output, chain, _MAX_CHAINED_TOKENS)
@@ -170,6 +170,11 @@ def _run(
         turns=tuple(turns_per_position(config.qk_rope_head_dim, config.rope_theta)),
     )
     return {**operands, **dict(zip([*written, *results], outputs, strict=True))}
+
+
+def _project_output(values: jax.Array, weights: AttentionWeights) -> jax.Array:
+    # On one rank XLA would have cuBLAS add the residual too, and round otherwise than on several.
+    return jax.lax.optimization_barrier(values @ as_array(weights.output).T)
 
 
 def _written(cache: LayerCache, buffers: Mapping[str, Any]) -> LayerCache:

@@ -1,6 +1,9 @@
 """The memory bandwidth that floors are computed from."""
 
+import functools
+import itertools
 import time
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -10,34 +13,43 @@ from glm_jax._src.core.errors import EngineError
 from glm_jax._src.ops import native
 from glm_jax._src.ops.custom_call import cuda_call
 
-_WORDS_PER_SUM = 1024
+_WARPS_PER_BLOCK = 16
 # Reads of the whole buffer in one launch, so that the launch itself hardly counts.
-_PASSES = 16
+_PASSES = 15
 
 
-def read_bandwidth(size_bytes: int = 2**30, repeats: int = 4) -> float:
+def read_bandwidth(size_bytes: int = 2**30) -> float:
     """The most bytes per second at which this process's first device reads random data."""
-    words = size_bytes // 4
-    data = jax.jit(jax.random.bits, static_argnums=1)(jax.random.key(0, impl="rbg"), (words,))
-    uses_kernel = jax.default_backend() == "gpu" and native.has_cuda()
-    read, passes = (jax.jit(read_kernel), _PASSES) if uses_kernel else (_sums, 1)
-    if np.asarray(read(data)).sum(dtype=np.uint32) != np.asarray(_sums(data)).sum(dtype=np.uint32):
-        raise EngineError("the bandwidth kernel did not read what XLA reads")
+    key, device = jax.random.key(0, impl="rbg"), jax.local_devices()[0]
+    data = jax.jit(jax.random.bits, static_argnums=1)(key, (size_bytes // 4,))
+    rates = [_rate(_sums, data, passes=1)]
+    if device.platform == "gpu" and native.has_cuda():
+        # How many loads in flight are fastest depends on the GPU.
+        for per_sm, loads in itertools.product((1, 2, 4), (4, 8)):
+            read = functools.partial(_read, blocks=per_sm * device.core_count, loads=loads)
+            rates.append(_rate(read, data, _PASSES))
+    return max(rates)
 
-    def seconds_per_pass() -> float:
+
+def _rate(read: Callable[[jax.Array], jax.Array], data: jax.Array, passes: int) -> float:
+    expected = passes * int(np.asarray(_sums(data)).sum()) % 2**32
+    if int(np.asarray(read(data)).sum()) % 2**32 != expected:
+        raise EngineError("the bandwidth kernel did not read what XLA reads")
+    repeats = 60 // passes
+
+    def seconds() -> float:
         started = time.perf_counter()
         jax.block_until_ready([read(data) for _ in range(repeats)])
-        return (time.perf_counter() - started) / (repeats * passes)
+        return time.perf_counter() - started
 
-    return size_bytes / min(seconds_per_pass() for _ in range(5))
+    return repeats * passes * data.nbytes / min(seconds() for _ in range(3))
 
 
-def read_kernel(data: jax.Array) -> jax.Array:
-    """Partial sums of uint32 `data`, whose length is a multiple of 16,384."""
-    sums = jax.ShapeDtypeStruct((len(data) // _WORDS_PER_SUM,), jnp.uint32)
-    return cuda_call("glm_read", [data], [sums], passes=np.int32(_PASSES))[0]
+def _read(data: jax.Array, blocks: int, loads: int) -> jax.Array:
+    sums = jax.ShapeDtypeStruct((blocks * _WARPS_PER_BLOCK,), jnp.uint32)
+    return cuda_call("glm_read", [data], [sums], passes=np.int32(_PASSES), loads=np.int32(loads))[0]
 
 
 @jax.jit
 def _sums(data: jax.Array) -> jax.Array:
-    return data.reshape(-1, _WORDS_PER_SUM).sum(1, jnp.uint32)
+    return data.reshape(-1, 1024).sum(1, jnp.uint32)

@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "common/registry.h"
-#include "masks/mailbox.h"
+#include "mailbox/masks.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace glm::masks {

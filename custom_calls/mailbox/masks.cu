@@ -8,7 +8,7 @@
 
 #include "common/cuda_ffi.h"
 #include "common/launch.cuh"
-#include "masks/mailbox.h"
+#include "mailbox/masks.h"
 
 namespace glm::masks {
 namespace {
@@ -94,7 +94,7 @@ uintptr_t AllocateMapped(int device, size_t bytes) {
   }
   if (status == cudaSuccess) return reinterpret_cast<uintptr_t>(memory);
   cudaGetLastError();  // Or the next kernel launch would report it as its own.
-  throw std::runtime_error(std::string("pinning the mask mailbox: ") + cudaGetErrorString(status));
+  throw std::runtime_error(std::string("pinning a mailbox: ") + cudaGetErrorString(status));
 }
 
 void BindAllocateMapped(pybind11::module_& module) {
