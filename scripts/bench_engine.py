@@ -211,7 +211,7 @@ def enter_pages(engine: Engine, keys: list[bytes]) -> None:
             cache.device.publish(page, key)
             cache.device.release(page)
         if moves := cache.take_moves():
-            engine.ranks.call("move_pages", moves)
+            engine.ranks.on_all.move_pages(moves)
 
     engine.between_steps(enter)
 

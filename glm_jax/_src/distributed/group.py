@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import pickle
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 import numpy as np
 
@@ -16,18 +17,20 @@ from glm_jax._src.distributed import devices, nccl, process
 from glm_jax._src.distributed.channel import Message
 from glm_jax._src.distributed.follower import follow
 from glm_jax._src.distributed.leader import Followers
+from glm_jax._src.runner.interface import ModelRunner
 from glm_jax._src.weights.resolve import pin_revision
 
 if TYPE_CHECKING:
     import jax
 
 MakeRunner = Callable[[EngineConfig, np.ndarray], Any]
+R = TypeVar("R")
 
 
-class RankGroup:
+class RankGroup(Generic[R]):
     """Rank 0's runner, and the processes that repeat whatever it is asked."""
 
-    def __init__(self, runner: Any, followers: Followers | None = None) -> None:
+    def __init__(self, runner: R, followers: Followers | None = None) -> None:
         self.runner = runner
         self._followers = followers
         self._closed = False
@@ -35,6 +38,11 @@ class RankGroup:
     @property
     def has_followers(self) -> bool:
         return self._followers is not None
+
+    @property
+    def on_all(self) -> R:
+        """Stands for the runner: each method called on it goes through `call`."""
+        return cast(R, _Calls(self.call))
 
     def call(self, target: process.Target, *args: Any) -> Any:
         """Calls the runner's method of that name, or `target(runner, *args)`, on every rank.
@@ -46,7 +54,7 @@ class RankGroup:
             self._followers.send(Message.CALL, pickle.dumps((target, args), protocol=5))
         return process.invoke(self.runner, target, args)
 
-    def post_masks(self, masks: TokenMasks) -> None:
+    def post_masks(self: RankGroup[ModelRunner], masks: TokenMasks) -> None:
         """Unlike a call, this does not queue behind the launch of the step that waits for it."""
         if self._followers is not None:
             self._followers.send(Message.MASKS, pickle.dumps(masks, protocol=5))
@@ -80,7 +88,7 @@ class RankGroup:
             devices.leave_grid()
             self._followers.wait_until_stopped()
 
-    def __enter__(self) -> RankGroup:
+    def __enter__(self) -> RankGroup[R]:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -90,13 +98,21 @@ class RankGroup:
             raise cause from error
 
 
+class _Calls:
+    def __init__(self, call: Callable[..., Any]) -> None:
+        self._call = call
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return functools.partial(self._call, method)
+
+
 def start(
     config: EngineConfig,
     *,
     mesh: jax.sharding.Mesh | None = None,
     processes: bool = False,
     make_runner: MakeRunner | None = None,
-) -> RankGroup:
+) -> RankGroup[Any]:
     """Builds `make_runner(config, devices)`, by default the model's runner, for every rank.
 
     Ranks are devices of this process or of `mesh`, unless `processes`, `share_gpu` or several hosts
@@ -120,7 +136,7 @@ def start(
     devices.require_gpus(config, devices.gpu_count())
     config = pin_revision(config)
     followers = Followers(config, make_runner)
-    group = RankGroup(None, followers)
+    group: RankGroup[Any] = RankGroup(None, followers)
     try:
         group.runner = make_runner(config, devices.join_grid(config, 0, followers.coordinator))
     except BaseException:
@@ -131,7 +147,7 @@ def start(
     return group
 
 
-def _model_runner(config: EngineConfig, grid: np.ndarray) -> Any:
+def _model_runner(config: EngineConfig, grid: np.ndarray) -> ModelRunner:
     import jax
 
     from glm_jax._src.runner.runner import Runner

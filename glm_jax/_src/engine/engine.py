@@ -10,7 +10,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from glm_jax._src.engine.request import Request
 from glm_jax._src.engine.scheduler import Scheduler, Step
 from glm_jax._src.engine.step_cost import StepCost
 from glm_jax._src.engine.tokens import Tokens
+from glm_jax._src.runner.interface import ModelRunner, StepInFlight
 from glm_jax._src.text.grammar.matcher import Grammar
 
 if TYPE_CHECKING:
@@ -51,13 +52,17 @@ class RequestHandle:
             self._engine._abort(self._request)
 
 
+# A step that is on the device, and its results to come.
+_Unread = tuple[Step, StepInFlight]
+
+
 class Engine:
     """Owns the ranks. Every method may be called from any thread."""
 
     def __init__(
         self,
         config: EngineConfig,
-        ranks: distributed.RankGroup,
+        ranks: distributed.RankGroup[ModelRunner],
         *,
         input_processor: InputProcessor | None = None,
         step_timeout: float = STEP_TIMEOUT_SECONDS,
@@ -286,7 +291,7 @@ class Engine:
             self._launch_thread.stop()
 
     def _run_steps(self) -> None:
-        unread: tuple[Step, Any] | None = None
+        unread: _Unread | None = None
         while True:
             if unread is None and not self.scheduler.has_requests:
                 self._busy_since = None
@@ -300,33 +305,34 @@ class Engine:
                 break
             step = self.scheduler.schedule()
             if step.moves:
-                self.ranks.call("move_pages", step.moves)
+                self.ranks.on_all.move_pages(step.moves)
             advance = self._advance_with_masks if step.is_constrained else self._advance
             pending = advance(step, unread)
             unread = None if pending is None else (step, pending)
         if unread is not None and self.failure is None:
             unread[1].result()
 
-    def _advance(self, step: Step, unread: tuple[Step, Any] | None) -> Any:
+    def _advance(self, step: Step, unread: _Unread | None) -> StepInFlight | None:
         """Queues `step` on the device, and only then waits for the step before it."""
         plan = step.plan()
-        pending = None if plan is None else self.ranks.call("launch", plan)
+        pending = None if plan is None else self.ranks.on_all.launch(plan)
         for request, delta in self._commit(unread):
             self._deliver(request, delta)
         return pending
 
-    def _advance_with_masks(self, step: Step, unread: tuple[Step, Any] | None) -> Any:
+    def _advance_with_masks(self, step: Step, unread: _Unread | None) -> StepInFlight | None:
         """As `_advance`. The masks need the step before, and are made while `step` runs."""
         self._mask_ticket = self._mask_ticket % MAX_TICKET + 1
         plan = step.plan(self._mask_ticket)
-        launch = self._launch_thread.submit(lambda: self.ranks.call("launch", plan))
+        assert plan is not None  # A constrained step has requests.
+        launch = self._launch_thread.submit(lambda: self.ranks.on_all.launch(plan))
         deltas = self._commit(unread)
         self.ranks.post_masks(self.scheduler.token_masks(step, self._mask_ticket))
         for request, delta in deltas:
             self._deliver(request, delta)
         return launch.result()
 
-    def _commit(self, unread: tuple[Step, Any] | None) -> list[tuple[Request, Delta]]:
+    def _commit(self, unread: _Unread | None) -> list[tuple[Request, Delta]]:
         return [] if unread is None else self.scheduler.commit(unread[0], unread[1].result())
 
     def _deliver(self, request: Request, delta: Delta) -> None:

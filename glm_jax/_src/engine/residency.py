@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from glm_jax._src.core.errors import ConfigError
 from glm_jax._src.engine.replicas import Replicas
+from glm_jax._src.runner.interface import ModelRunner
 
 if TYPE_CHECKING:
     from glm_jax._src.weights.arrays import ArraySource, Piece
@@ -29,7 +30,7 @@ class Residency:
                     has_written = True
                     self._write(piece)
                     del piece  # Or it would live on while the caller makes the next.
-                self._call("wait_for_weights")
+                self._on_ranks(lambda runner: runner.wait_for_weights())
             except BaseException:
                 if has_written:
                     self._source.forget()
@@ -39,7 +40,7 @@ class Residency:
                     self._clear_caches()
             if has_written and not self.is_sleeping:
                 # Loading any program, ours or the trainer's, throws the steps' CUDA graphs away.
-                self._call("warm_up")
+                self._on_ranks(lambda runner: runner.warm_up())
 
     def sleep(self, level: int) -> None:
         if level not in (1, 2):
@@ -51,12 +52,12 @@ class Residency:
             self._clear_caches()
             if level == 2:
                 self._source.forget()
-            self._call("sleep", level == 2)
+            self._on_ranks(lambda runner: runner.sleep(level == 2))
 
     def wake_up(self) -> None:
         with self._changing():
             if self.is_sleeping:
-                self._call("wake_up")
+                self._on_ranks(lambda runner: runner.wake_up())
                 self.is_sleeping = False
 
     @functools.cached_property
@@ -89,11 +90,11 @@ class Residency:
         # The caller may be inside the `jax.set_mesh` of its own program.
         with jax.set_mesh(None):
             for engine in self._replicas.engines:
-                engine.ranks.call("write_weights", piece)
+                engine.ranks.on_all.write_weights(piece)
 
-    def _call(self, method: str, *arguments: Any) -> None:
+    def _on_ranks(self, action: Callable[[ModelRunner], None]) -> None:
         for engine in self._replicas.engines:
-            engine.between_steps(functools.partial(engine.ranks.call, method, *arguments))
+            engine.between_steps(functools.partial(action, engine.ranks.on_all))
 
     def _clear_caches(self) -> None:
         for engine in self._replicas.engines:

@@ -38,8 +38,10 @@ def load_or_compile(
     devices = list(mesh.devices.flat)
     path = Path(root, _FOLDER, _key(description, devices))
     try:
-        parts = pickle.loads(zlib.decompress(path.read_bytes()))
-        return serialize_executable.deserialize_and_load(*parts, devices[0].client, devices)
+        program, inputs, outputs = pickle.loads(zlib.decompress(path.read_bytes()))
+        return serialize_executable.deserialize_and_load(
+            program, inputs, outputs, devices[0].client, devices
+        )
     except FileNotFoundError:
         pass
     except Exception as error:  # Whatever is wrong with an entry, compiling replaces it.

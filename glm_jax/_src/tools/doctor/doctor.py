@@ -117,10 +117,10 @@ def _examine_weights(ranks: "_LoadedRanks", input_processor: InputProcessor) -> 
         yield from exam.findings()
 
 
-class _LoadedRanks(distributed.RankGroup):
+class _LoadedRanks(distributed.RankGroup[Any]):
     """The examiners' runners as a group of their own, which an engine can borrow."""
 
-    def __init__(self, examiners: distributed.RankGroup) -> None:
+    def __init__(self, examiners: distributed.RankGroup[Examiner]) -> None:
         super().__init__(examiners.runner.runner, examiners._followers)
         self._examiners = examiners
 
