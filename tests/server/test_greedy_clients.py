@@ -171,7 +171,7 @@ def test_small_bodies_that_ask_for_much_do_not_hold_up_a_small_request(server, m
     monkeypatch.setattr(InputProcessor, "prepare_prompt", slow)
     with ThreadPoolExecutor(6) as pool:
         replies = [pool.submit(server.complete, [7] * 99, n=128, max_tokens=1) for _ in range(6)]
-        wait_until(lambda: len(entered) >= 4)
+        wait_until(lambda: len(entered) >= 2)
         assert server.http.post("/tokenize", json={"prompt": "hi"}, timeout=30).status_code == 200
         served.set()
     assert {reply.result().status_code for reply in replies} == {200}

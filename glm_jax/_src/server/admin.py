@@ -44,7 +44,7 @@ def add_routes(app: FastAPI, service: Service, http_metrics: HttpMetrics) -> Non
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        text = service.metrics.render() + http_metrics.render()
+        text = await asyncio.to_thread(lambda: service.metrics.render() + http_metrics.render())
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
     @app.post("/reset_prefix_cache")

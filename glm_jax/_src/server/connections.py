@@ -4,6 +4,7 @@ uvicorn accepts until no file descriptor is left, and then even /health is reset
 """
 
 import asyncio
+import collections
 import contextlib
 import fcntl
 import functools
@@ -15,7 +16,7 @@ import ssl
 import sys
 import termios
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from starlette.types import Scope
@@ -35,7 +36,13 @@ SPARE_CONNECTIONS = 64
 # Left to the ranks' sockets, the devices and the checkpoint.
 _RESERVED_FILES = 256
 # A connection that is younger than this is never closed to make room.
-_GRACE_SECONDS = 1.0
+_GRACE_SECONDS = 0.1
+_ACCEPTS_PER_TURN = 64
+# Between two openings in a burst. It leaves the event loop and the GIL to the running requests.
+_OPENING_PAUSE_SECONDS = 0.001
+_PROBES = tuple(
+    method + path for method in (b"GET ", b"HEAD ") for path in (b"/health", b"/live", b"/ping")
+)
 _NO_ROOM = (
     b"HTTP/1.1 503 Service Unavailable\r\n"
     b"retry-after: 1\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
@@ -57,10 +64,15 @@ def fit_to_file_limit(wanted: int) -> int:
 class Connections:
     def __init__(self, limit: int) -> None:
         self.limit = limit
+        # Refused before their request was read, and so with no access line.
+        self.num_turned_away = 0
         self._all: set[Connection] = set()
         # Those that wait for their client to send something, and since when. Oldest first.
         self._waiting: dict[Connection, float] = {}
         self._busy: set[Connection] = set()
+        # Those that have sent something, and are yet to be opened.
+        self._queued: collections.deque[Connection] = collections.deque()
+        self._has_queued = asyncio.Event()
 
     def __len__(self) -> int:
         return len(self._all)
@@ -77,22 +89,38 @@ class Connections:
     async def accept(
         self, listener: socket.socket, tls: ssl.SSLContext | None, uvicorn_arguments: dict[str, Any]
     ) -> None:
-        """Runs until cancelled. Connections that find no room wait in the kernel's backlog."""
+        """Runs until cancelled. Connections that find no room wait in the kernel's backlog.
+
+        Accepting is cheap and opening is not. So a burst is accepted at once, and opened a few
+        connections at a time, once they have sent something. Probes skip that queue.
+        """
+        self._tls, self._uvicorn_arguments = tls, uvicorn_arguments
         loop = asyncio.get_running_loop()
-        while True:
+        for count in itertools.count(1):
             if len(self._all) >= self.limit + SPARE_CONNECTIONS:
                 self._make_room()
-                await asyncio.sleep(0.01)
+                await asyncio.sleep(0.002)
                 continue
             try:
-                link, _ = await loop.sock_accept(listener)
+                try:
+                    link, _ = listener.accept()
+                except BlockingIOError:
+                    link, _ = await loop.sock_accept(listener)
             except OSError:  # The peer has given up, or other code has used up the files.
                 await asyncio.sleep(0.01)
                 continue
-            connection = Connection(self, link)
-            make_protocol = functools.partial(_Protocol, connection, uvicorn_arguments)
-            connection.opening = loop.create_task(connection.open(make_protocol, tls))
-            await asyncio.sleep(0)
+            Connection(self, link)
+            if count % _ACCEPTS_PER_TURN == 0:
+                await asyncio.sleep(0)
+
+    async def open_queued(self) -> None:
+        """Runs until cancelled."""
+        while await self._has_queued.wait():
+            if self._queued:
+                self._queued.popleft().open()
+                await asyncio.sleep(_OPENING_PAUSE_SECONDS)
+            else:
+                self._has_queued.clear()
 
     async def watch(self) -> None:
         """Runs until cancelled."""
@@ -100,12 +128,21 @@ class Connections:
             await asyncio.sleep(PATIENCE_SECONDS / 60)
             for connection in list(self._all):
                 connection.check_progress()
+            if self.num_turned_away:
+                count, self.num_turned_away = self.num_turned_away, 0
+                logger.warning("Turned %d connections away with a 503 (--max-connections)", count)
 
     def cut_all(self) -> None:
         for connection in list(self._all):
             connection.cut("shutting_down")
 
     def _make_room(self) -> None:
+        # A probe may be waiting in the kernel's backlog, behind requests that would get a 503.
+        excess = min(len(self._busy) + len(self._queued) - self.limit, len(self._queued))
+        if excess > 0 and self._tls is None:
+            for _ in range(excess):
+                self._queued.pop().dismiss()
+            return
         cutoff = time.monotonic() - _GRACE_SECONDS
         old = (c for c, since in self._waiting.items() if since < cutoff and not c.is_sending)
         for connection in list(itertools.islice(old, SPARE_CONNECTIONS // 2)):
@@ -115,13 +152,12 @@ class Connections:
 class Connection:
     """One client's socket, from before any TLS handshake. A request finds it with `of`."""
 
-    opening: asyncio.Task[None]
-
     def __init__(self, pool: Connections, link: socket.socket) -> None:
         self.pool, self.lost = pool, asyncio.Event()
         # Why the server cut it, if it did.
         self.cut_reason: str | None = None
-        self._link = link
+        self._link, self._loop = link, asyncio.get_running_loop()
+        self._opening: asyncio.Task[None] | None = None
         self._transport: asyncio.Transport | None = None
         # Pipelined requests can overlap for a moment.
         self._num_requests = 0
@@ -129,6 +165,8 @@ class Connection:
         self._unsent, self._unsent_since = 0, 0.0
         pool._all.add(self)
         self._set_waiting(True)
+        link.setblocking(False)
+        self._loop.add_reader(link, self._first_bytes)
 
     @staticmethod
     def of(scope: Scope) -> "Connection":
@@ -138,15 +176,33 @@ class Connection:
     def is_sending(self) -> bool:
         return self._transport is not None and self._transport.get_write_buffer_size() > 0
 
-    async def open(
-        self, make_protocol: Callable[[], H11Protocol], tls: ssl.SSLContext | None
-    ) -> None:
+    def open(self) -> None:
+        async def connect() -> None:
+            make_protocol = functools.partial(_Protocol, self, self.pool._uvicorn_arguments)
+            try:
+                await self._loop.connect_accepted_socket(
+                    make_protocol, self._link, ssl=self.pool._tls
+                )
+            except (OSError, asyncio.CancelledError) as error:
+                logger.debug("A connection failed to open: %r", error)
+                self._forget()
+
+        if not self.lost.is_set():
+            self._set_waiting(True)
+            self._opening = self._loop.create_task(connect())
+
+    def _first_bytes(self) -> None:
+        self._loop.remove_reader(self._link)
+        self.pool._waiting.pop(self, None)
         try:
-            loop = asyncio.get_running_loop()
-            await loop.connect_accepted_socket(make_protocol, self._link, ssl=tls)
-        except (OSError, asyncio.CancelledError) as error:
-            logger.debug("A connection failed to open: %r", error)
-            self._forget()
+            start = self._link.recv(16, socket.MSG_PEEK)
+        except OSError:
+            start = b""
+        if not start or start.startswith(_PROBES):
+            self.open()
+        else:
+            self.pool._queued.append(self)
+            self.pool._has_queued.set()
 
     @contextlib.contextmanager
     def serving(self) -> Iterator[None]:
@@ -171,18 +227,31 @@ class Connection:
     def cut(self, reason: str) -> None:
         """Closes at once, and drops whatever is unsent."""
         self.cut_reason = reason
-        if self._transport is None:
-            self.opening.cancel()
-        else:
+        if self._transport is not None:
             self._transport.abort()
+        elif self._opening is not None:
+            self._opening.cancel()
+        elif not self.lost.is_set():
+            self._loop.remove_reader(self._link)
+            self._link.close()
+            self._forget()
 
     def dismiss(self) -> None:
         """Gives its place to a newer connection."""
-        del self.pool._waiting[self]
+        self.pool._waiting.pop(self, None)
+        if self._opening is None:
+            self.pool.num_turned_away += 1
+            with contextlib.suppress(OSError):
+                if self.pool._tls is None:
+                    self._link.send(_NO_ROOM)
+                # Closing on unread bytes would reset the connection.
+                self._link.recv(1 << 18)
+            self.cut("too_many_connections")
+            return
         owes_reply = self._headers_since is not None or self._num_requests
         if self._transport is not None and owes_reply and not self._transport.is_closing():
             self._transport.write(_NO_ROOM)
-        asyncio.get_running_loop().call_later(0.001, self.cut, "too_many_connections")
+        self._loop.call_later(0.001, self.cut, "too_many_connections")
 
     def check_progress(self) -> None:
         now = time.monotonic()

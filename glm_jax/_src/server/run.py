@@ -170,6 +170,7 @@ class HttpServer(uvicorn.Server):
         async with asyncio.TaskGroup() as group:
             tasks = [
                 group.create_task(self.connections.accept(self._listener, self._tls, arguments)),
+                group.create_task(self.connections.open_queued()),
                 group.create_task(self.connections.watch()),
                 group.create_task(self._supervise()),
             ]

@@ -22,6 +22,8 @@ KEEP_ALIVE_SECONDS = 15.0
 _WRITE_BYTES = 1 << 16
 # The most tokens that the event loop encodes itself.
 _FEW_TOKENS = 64
+# A stream that is catching up lets others use the event loop after this many.
+_EVENTS_PER_TURN = 8
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -93,8 +95,10 @@ class GenerationResponse(Response):
                         await generation.wait()
                 except TimeoutError:
                     await writer.write([b": keep-alive\n\n"])
-                for event in generation.take_events():
+                for count, event in enumerate(generation.take_events(), 1):
                     await write(encoder.step(event), self._cost(event) > _FEW_TOKENS)
+                    if count % _EVENTS_PER_TURN == 0:
+                        await asyncio.sleep(0)
             await write(encoder.end())
         except ApiError as error:
             await write(encoder.failure(error))

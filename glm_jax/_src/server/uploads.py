@@ -14,11 +14,15 @@ from glm_jax._src.server.errors import ApiError
 
 # Bodies above this size leave a quarter of the budget to those below it.
 _LARGE_BYTES = 1 << 20
+# After this much an upload pauses, and all of them share one pause.
+_TURN_BYTES = 1 << 18
+_TURN_SECONDS = 0.001
 
 
 class Uploads:
     def __init__(self, config: ServerConfig) -> None:
         self._max_body_mib = config.max_body_mib
+        self._turn = asyncio.Lock()
         self.budget = Budget(max(config.max_upload_mib, 2 * config.max_body_mib) << 20)
 
     @contextlib.asynccontextmanager
@@ -44,6 +48,8 @@ class Uploads:
                             if share.closed:
                                 break
                             data += chunk
+                            if len(data) % _TURN_BYTES < len(chunk):
+                                await self._take_turn()
                             wait_at_most(connections.PATIENCE_SECONDS)
                 except (TimeoutError, ClientDisconnect):
                     if not share.closed:
@@ -60,6 +66,11 @@ class Uploads:
         finally:
             share.close()
             data.clear()
+
+    async def _take_turn(self) -> None:
+        """Many fast uploads would otherwise keep the event loop and the GIL to themselves."""
+        async with self._turn:
+            await asyncio.sleep(_TURN_SECONDS)
 
     def _check_size(self, num_bytes: int) -> None:
         if num_bytes > self._max_body_mib << 20:

@@ -7,8 +7,9 @@ from typing import TypeVar
 
 _Result = TypeVar("_Result")
 
-# The most that a lane takes, as the bytes of body that would cost as much, and its threads.
-_LANES = {1 << 16: 4, 1 << 20: 4, float("inf"): 2}
+# The most that a lane takes, as the bytes of body that would cost as much, and its threads. Large
+# work has few: the event loop may wait for the GIL behind each of them in turn.
+_LANES = {1 << 16: 4, 1 << 20: 2, float("inf"): 2}
 
 
 class Workers:
