@@ -125,7 +125,8 @@ def test_reader_that_takes_nothing_is_cut_off(start_server, dial, monkeypatch, p
     link, service = dial(server, post(path, body)), server.server.service
     wait_until(lambda: service.backlog.used)
     wait_until(lambda: not len(server.server.connections) and not service.backlog.used)
-    assert was_cut(link) and server.is_idle()
+    assert was_cut(link)
+    wait_until(server.is_idle)
 
 
 def test_prompt_logprobs_are_encoded_off_the_loop_in_less_memory_than_their_text(
