@@ -214,10 +214,14 @@ def test_connection_without_whole_headers_is_closed(start_server, dial, monkeypa
 
 def test_connections_that_only_wait_give_way_to_a_request(start_server, dial):
     server = start_server(max_connections=2)
-    waiting = [dial(server, post(COMPLETIONS, b"{", 100) * (i % 2)) for i in range(80)]
+    pool = server.server.connections
+    uploading = [dial(server, post(COMPLETIONS, b"{", 100)) for _ in range(40)]
+    wait_until(lambda: server.server.gate.uploads.budget.used == 40)
+    for _ in range(40):
+        dial(server)
     assert server.complete().status_code == 200
-    assert len(server.server.connections) <= 2 + connections.SPARE_CONNECTIONS
-    assert reply_on(waiting[0]).status == 503
+    assert len(pool) <= 2 + connections.SPARE_CONNECTIONS
+    assert reply_on(uploading[0]).status == 503
 
 
 @pytest.mark.parametrize("path", BODIES)
