@@ -259,6 +259,21 @@ def test_sleep_frees_what_it_names_and_refuses_requests(llm):
         reply(llm)
 
 
+def test_after_sleep_the_weights_take_their_memory_before_an_iterator_takes_any(llm):
+    (stage,) = llm._engine.ranks.runner.stages
+
+    def weights():
+        assert hasattr(stage, "weights")
+        yield from seeded(0).items()
+
+    before = reply(llm)
+    llm.sleep(level=2)
+    assert not hasattr(stage, "weights")
+    llm.update_weights(weights())
+    llm.wake_up()
+    assert reply(llm) == before
+
+
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float32])
 def test_the_device_quantizes_to_the_bits_of_the_host(dtype):
     rng = np.random.default_rng(0)

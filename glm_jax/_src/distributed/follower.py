@@ -100,7 +100,8 @@ class _Follower:
     def _post_masks(self, runner: Any) -> None:
         """The main thread may be inside the launch of the step that waits for them."""
         while True:
-            runner.post_masks(pickle.loads(self._masks.get()))
+            masks = pickle.loads(self._masks.get())  # First: a tool's runner may take none.
+            runner.post_masks(masks)
 
     def _start_child(self, index: int) -> None:
         child = process.spawn(dataclasses.replace(self._info, index_on_host=index))

@@ -24,6 +24,8 @@ class Residency:
         self._require_one_process("update_weights")
         pairs = self._source.check(weights)
         with self._changing():
+            # Before an iterator makes its first array, which would take the stacks' old place.
+            self._on_ranks(lambda runner: runner.reserve_weights())
             has_written = False
             try:
                 for piece in self._source.pieces(pairs):

@@ -207,6 +207,10 @@ class Runner:
             jax.block_until_ready(self.stages[-1].score(np.zeros(ROWS_PER_CALL, np.int32)))
         self.check()
 
+    def reserve_weights(self) -> None:
+        for stage in self.local_stages:
+            stage.reserve_weights()
+
     def write_weights(self, piece: Piece) -> None:
         for stage in self.local_stages:
             stage.write_weights(piece)

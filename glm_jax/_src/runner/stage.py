@@ -98,8 +98,15 @@ class Stage:
         self.weights = self.store.load(self.layout.source, self.mesh, on_group)
         self.wake_up()
 
+    def reserve_weights(self) -> None:
+        """Makes zeros for the weights, unless the stage has them."""
+        # A write that was interrupted may have lost the stacks that it donated.
+        if not hasattr(self, "weights") or any(stack.is_deleted() for stack in self.weights):
+            self.__dict__.pop("weights", None)
+            self.weights = self.store.allocate(self.mesh)
+
     def write_weights(self, piece: Piece) -> None:
-        self._require_weights()
+        self.reserve_weights()
         self._rewriter.write(self.weights, piece)
 
     def sleep(self, with_weights: bool) -> None:
@@ -112,7 +119,7 @@ class Stage:
     def wake_up(self) -> None:
         """Makes the empty state, and zeros for any weights that `sleep` gave back."""
         self.sleep(with_weights=False)
-        self._require_weights()
+        self.reserve_weights()
         state, self.page_table = device_zeros((self.state_shapes, self._table_shape))
         self.cache, self.cursor, self.sampler = state
         self._gaps = leave_small_gaps(self.mesh)
@@ -264,12 +271,6 @@ class Stage:
             self.__dict__.pop(name, None)
         self._steps.clear()
         self._scorers.clear()
-
-    def _require_weights(self) -> None:
-        # A write that was interrupted may have lost the stacks that it donated.
-        if not hasattr(self, "weights") or any(stack.is_deleted() for stack in self.weights):
-            self.__dict__.pop("weights", None)
-            self.weights = self.store.allocate(self.mesh)
 
     def _empty(self) -> tuple[State, jax.Array]:
         shapes = self.layout.cache_shapes(self.span, self.sizes.num_pages)
