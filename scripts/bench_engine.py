@@ -7,7 +7,6 @@ A cached prefix is planted, not computed: its pages hold random data, as in `glm
 and are entered in the prefix cache. From there on, requests take the path that any request does.
 """
 
-import argparse
 import functools
 import queue
 import statistics
@@ -21,7 +20,6 @@ import numpy as np
 from glm_jax._src import distributed
 from glm_jax._src.cli import flags
 from glm_jax._src.cli.outcome import run_to_exit
-from glm_jax._src.core.engine_config import EngineConfig
 from glm_jax._src.core.errors import ConfigError, GlmError
 from glm_jax._src.core.model_config import PAGE_SIZE
 from glm_jax._src.core.plan import StepPlan
@@ -254,13 +252,9 @@ def measure(engine: Engine, context: int = 25_000, cached: int = 100_000) -> lis
 
 
 def main() -> None:
-    parser = flags.Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", nargs="?", metavar="MODEL")
+    parser = flags.benchmark_parser(__doc__)
     parser.add_argument("--context", type=int, default=25_000, help="of each decoding request")
     parser.add_argument("--cached", type=int, default=100_000, help="tokens of the prefix hit")
-    parser.add_argument("--json", metavar="FILE")
-    for title, helps in flags.ENGINE_HELP.items():
-        flags.add_fields(parser.add_argument_group(title), EngineConfig, helps)
     arguments = parser.parse_args()
     config = flags.engine_config(arguments)
     started = time.perf_counter()

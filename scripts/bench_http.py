@@ -23,7 +23,6 @@ import numpy as np
 from glm_jax._src import distributed
 from glm_jax._src.cli import flags
 from glm_jax._src.cli.outcome import run_to_exit
-from glm_jax._src.core.engine_config import EngineConfig
 from glm_jax._src.core.errors import GlmError
 from glm_jax._src.core.sampling_params import SamplingParams
 from glm_jax._src.engine.deltas import Delta
@@ -139,15 +138,11 @@ def measure(
 
 
 def main() -> None:
-    parser = flags.Parser(description=__doc__)
-    parser.add_argument("model", nargs="?", metavar="MODEL")
+    parser = flags.benchmark_parser(__doc__)
     parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--context", type=int, default=25_000)
     parser.add_argument("--reply-tokens", type=int, default=440)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--json", type=Path, metavar="FILE")
-    for title, helps in flags.ENGINE_HELP.items():
-        flags.add_fields(parser.add_argument_group(title), EngineConfig, helps)
     args = parser.parse_args()
     with Engine.start(flags.engine_config(args), processes=distributed.gpu_count() > 0) as engine:
         rows = measure(

@@ -6,7 +6,6 @@
 One random prompt is prefilled alone, and another beside a request that decodes all the while.
 """
 
-import argparse
 import queue
 import time
 from typing import Any
@@ -16,8 +15,6 @@ import numpy as np
 from glm_jax._src import distributed
 from glm_jax._src.cli import flags
 from glm_jax._src.cli.outcome import run_to_exit
-from glm_jax._src.cli.parser import Parser
-from glm_jax._src.core.engine_config import EngineConfig
 from glm_jax._src.core.errors import GlmError
 from glm_jax._src.core.sampling_params import SamplingParams
 from glm_jax._src.engine.deltas import Delta
@@ -80,13 +77,9 @@ def measure(engine: Engine, tokens: int = 142_000, context: int = 8_000) -> list
 
 
 def main() -> None:
-    parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", nargs="?", metavar="MODEL")
+    parser = flags.benchmark_parser(__doc__)
     parser.add_argument("--tokens", type=int, default=142_000, help="of the cold prompt")
     parser.add_argument("--context", type=int, default=8_000, help="of the decoding request")
-    parser.add_argument("--json", metavar="FILE")
-    for title, helps in flags.ENGINE_HELP.items():
-        flags.add_fields(parser.add_argument_group(title), EngineConfig, helps)
     arguments = parser.parse_args()
     config = flags.engine_config(arguments)
     with Engine.start(config, processes=distributed.gpu_count() > 0) as engine:

@@ -6,7 +6,6 @@
 Prompts are short, which makes the forward pass that hides the masks as short as it gets.
 """
 
-import argparse
 import dataclasses
 import functools
 import queue
@@ -27,7 +26,6 @@ from glm_jax import SamplingParams, StructuredOutputsParams
 from glm_jax._src import distributed
 from glm_jax._src.cli import flags
 from glm_jax._src.cli.outcome import run_to_exit
-from glm_jax._src.core.engine_config import EngineConfig
 from glm_jax._src.core.errors import GlmError
 from glm_jax._src.engine.deltas import Delta
 from glm_jax._src.engine.engine import Engine
@@ -140,15 +138,11 @@ def measure(engine: Engine, requests: int, steps: int, repeats: int) -> list[dic
 
 
 def main() -> None:
-    parser = flags.Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", nargs="?", metavar="MODEL")
+    parser = flags.benchmark_parser(__doc__)
     parser.add_argument("--tokenizer-file", help="for a MODEL that is only a config")
     parser.add_argument("--requests", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--steps", type=int, default=48)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--json", metavar="FILE")
-    for title, helps in flags.ENGINE_HELP.items():
-        flags.add_fields(parser.add_argument_group(title), EngineConfig, helps)
     arguments = parser.parse_args()
     config = flags.engine_config(arguments)
     rows = []

@@ -6,7 +6,6 @@ Every tensor of the whole model is made just before it is given, an expert at a 
 counts in the update's time. After each action, one request decodes to show that steps are as fast.
 """
 
-import argparse
 import dataclasses
 import functools
 import math
@@ -20,7 +19,7 @@ import numpy as np
 
 from glm_jax import LLM, SamplingParams
 from glm_jax._src.cli import flags
-from glm_jax._src.core.engine_config import GIB, EngineConfig
+from glm_jax._src.core.engine_config import GIB
 from glm_jax._src.tools.bench.report import format_table, write_report
 from glm_jax._src.weights import description, names
 
@@ -116,12 +115,8 @@ def measure(llm: LLM, tokens: int) -> list[dict[str, Any]]:
 
 
 def main() -> None:
-    parser = flags.Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", nargs="?", metavar="MODEL")
+    parser = flags.benchmark_parser(__doc__)
     parser.add_argument("--reply-tokens", type=int, default=64, help="of each timed request")
-    parser.add_argument("--json", metavar="FILE")
-    for title, helps in flags.ENGINE_HELP.items():
-        flags.add_fields(parser.add_argument_group(title), EngineConfig, helps)
     arguments = parser.parse_args()
     with LLM(**dataclasses.asdict(flags.engine_config(arguments))) as llm:
         rows = measure(llm, arguments.reply_tokens)

@@ -6,6 +6,7 @@ import json
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from glm_jax._src import distributed
@@ -81,6 +82,16 @@ def add_command(
                 help="a process for each rank (the default on GPUs), or one for all (on CPU)",
             )
     return own
+
+
+def benchmark_parser(description: str | None) -> Parser:
+    """For a script that times an engine: MODEL, `--json` and the engine's flags."""
+    parser = Parser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", nargs="?", metavar="MODEL")
+    parser.add_argument("--json", type=Path, metavar="FILE")
+    for title, helps in ENGINE_HELP.items():
+        add_fields(parser.add_argument_group(title), EngineConfig, helps)
+    return parser
 
 
 def engine_config(arguments: argparse.Namespace) -> EngineConfig:
