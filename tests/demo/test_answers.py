@@ -27,6 +27,7 @@ def fused():
         yield llm
 
 
+@pytest.mark.slow
 def test_held_out_accuracy_and_acceptance_do_not_fall_fused_or_unfused(fused):
     with start("unfused") as unfused:
         scores = {

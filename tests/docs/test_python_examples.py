@@ -47,6 +47,7 @@ def test_an_adapter_on_the_model_gets_a_gradient():
     assert float(re.search(r"'lora_b': Array\((\S+),", run(MODEL))[1]) > 0
 
 
+@pytest.mark.slow
 def test_the_reward_rises_in_the_rl_loop():
     rewards = [float(reward) for reward in re.findall(r"reward (\S+)", run(RL_LOOP))]
     assert rewards[-1] > rewards[0] + 0.3, rewards

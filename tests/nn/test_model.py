@@ -124,6 +124,7 @@ def test_lora_trains_alone_and_is_merged_when_saved(folder, tmp_path):
     np.testing.assert_allclose(after, reference.logits(tokens[0]), 0, 1e-4)
 
 
+@pytest.mark.slow
 def test_a_saved_model_loads_again_and_is_never_replaced_unasked(tmp_path):
     source = make_checkpoint(tmp_path / "source", "modelopt-nvfp4", **SIZES)
     model = GlmForCausalLM.from_pretrained(source)

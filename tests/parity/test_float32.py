@@ -1,5 +1,7 @@
 """In float32 the engine computes what transformers computes."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -10,9 +12,14 @@ from tests.support.checkpoints import RECIPES
 from tests.support.references import load_case
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize("finalize", ["fused", "unfused"])
-@pytest.mark.parametrize("ranks", [1, 2, 4])
+def cases():
+    """By default, each format runs fused at TP4, and the published one runs every way."""
+    for recipe, finalize, ranks in itertools.product(RECIPES, ["fused", "unfused"], [1, 2, 4]):
+        by_default = recipe == "modelopt-nvfp4" or (finalize, ranks) == ("fused", 4)
+        yield pytest.param(recipe, finalize, ranks, marks=() if by_default else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("recipe", "finalize", "ranks"), list(cases()))
 def test_prompt_and_decode_match_well_past_index_topk(tmp_path, recipe, finalize, ranks):
     stored = load_case(recipe, tmp_path)
     (tokens,), (expected,), greedy = stored["tokens"], stored["float32"], stored["greedy"]
@@ -45,9 +52,11 @@ def test_shared_layers_reuse_the_selection_and_auxiliary_states_match(tmp_path):
     [
         pytest.param({"moe_finalize": "fused"}, id="chunked"),
         pytest.param({"max_num_batched_tokens": 2240}, id="whole"),
-        pytest.param({"num_speculative_tokens": 2}, id="drafting"),
+        pytest.param({"num_speculative_tokens": 2}, id="drafting", marks=pytest.mark.slow),
         pytest.param(
-            {"num_speculative_tokens": 2, "max_num_batched_tokens": 2240}, id="whole-drafting"
+            {"num_speculative_tokens": 2, "max_num_batched_tokens": 2240},
+            id="whole-drafting",
+            marks=pytest.mark.slow,
         ),
     ],
 )

@@ -81,7 +81,7 @@ def test_xlas_kernel_between_processes_is_turned_off_where_it_exists(monkeypatch
     monkeypatch.setenv("XLA_FLAGS", "")
     xla_settings.set_xla_flags(between_processes=True)
     flags = xla_settings.os.environ["XLA_FLAGS"]
-    assert ("cross_host_one_shot_kernel= " in flags) == exists
+    assert ("--xla_gpu_unsupported_use_cross_host_one_shot_kernel=" in flags.split()) == exists
 
 
 def test_offload_into_what_is_really_the_gpus_memory_is_refused_before_loading(tray, unloaded):

@@ -36,7 +36,9 @@ def model(tmp_path_factory):
     return make_model(tmp_path_factory.mktemp("model"))
 
 
-@pytest.mark.parametrize(("ranks", "shares_selection"), [(4, True), (1, False)])
+@pytest.mark.parametrize(
+    ("ranks", "shares_selection"), [(4, True), pytest.param(1, False, marks=pytest.mark.slow)]
+)
 def test_draft_logits_match_a_reference_fed_the_normed_state(tmp_path, ranks, shares_selection):
     folder, dense = make_model(tmp_path, index_share_for_mtp_iteration=shares_selection)
     token_ids = make_prompt(120)
@@ -62,7 +64,7 @@ def test_draft_logits_match_a_reference_fed_the_normed_state(tmp_path, ranks, sh
     assert np.abs(actual - dense.draft_logits(token_ids, 3, feed_normed=False))[1:].max() > 0.1
 
 
-@pytest.mark.parametrize("which", ["random", "demo"])
+@pytest.mark.parametrize("which", ["random", pytest.param("demo", marks=pytest.mark.slow)])
 def test_greedy_tokens_do_not_depend_on_the_number_of_drafts(model, which):
     params = SamplingParams(temperature=0, max_tokens=60, ignore_eos=True)
     results = []
@@ -77,6 +79,7 @@ def test_greedy_tokens_do_not_depend_on_the_number_of_drafts(model, which):
     assert results[1:] == results[:1] * 3
 
 
+@pytest.mark.slow
 def test_sampled_text_keeps_the_target_distribution_unless_acceptance_is_biased(model):
     folder, dense = model
     temperature, top_k, length, samples = 4.0, 3, 3, 400
