@@ -76,6 +76,17 @@ def test_only_hosts_with_the_key_join_and_every_rank_makes_every_call_in_order(t
         assert (tmp_path / "glm-jax" / "cluster-key").stat().st_mode & 0o077 == 0
 
 
+def test_cpu_ranks_cache_no_program_since_its_collectives_would_hang_at_the_next_start(tmp_path):
+    (cache := tmp_path / "cache").mkdir()
+    keep_all = {
+        "JAX_COMPILATION_CACHE_DIR": str(cache),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    with toy(tmp_path, "add", keep_all, tensor_parallel_size=2) as host:
+        assert host.finish() == 0
+    assert list(cache.glob("*-cache")) == []
+
+
 def test_a_taken_master_port_is_named(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

@@ -33,7 +33,8 @@ def run_ranks(ranks, platform, scenarios, timeout=240):
     processes = []
     try:
         for rank, log in enumerate(logs):
-            settings = {"JAX_PLATFORMS": "cpu"}
+            # As in `join_grid`: between CPU processes, cached programs hang in jax 0.12.
+            settings = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false"}
             if platform == "gpu":
                 settings = _SHARED_GPU | {"NCCL_HOSTID": f"rank{rank}"}
             command = [sys.executable, "-m", __name__, str(port), str(ranks), str(rank), *scenarios]

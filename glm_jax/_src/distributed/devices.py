@@ -201,6 +201,9 @@ def join_grid(config: EngineConfig, rank: int, coordinator: str) -> np.ndarray:
             f"{rank_count(config)} ranks found {len(devices)} {devices[0].platform} device(s); "
             "every host must have the same kind"
         )
+    if devices[0].platform == "cpu":
+        # In jax 0.12 a cached program's CPU collectives never meet those of the other ranks.
+        jax.config.update("jax_enable_compilation_cache", False)
     return np.array(devices).reshape(grid_shape(config))
 
 
