@@ -70,6 +70,14 @@ def first_selection(model: GlmMoeDsaForCausalLM, tokens: np.ndarray) -> np.ndarr
     return np.sort(seen[0][0].numpy())
 
 
+def last_routes(model: GlmMoeDsaForCausalLM, tokens: np.ndarray) -> np.ndarray:
+    seen = []
+    experts = model.model.layers[-1].mlp.experts
+    with experts.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[1])):
+        oracle.logprobs(model, tokens)
+    return np.sort(seen[0].numpy()).astype(np.int16)
+
+
 def half_split_selection(model: GlmMoeDsaForCausalLM, tokens: np.ndarray) -> np.ndarray:
     """What an indexer ported from DeepSeek-V3.2 selects: it pairs dimension j with j + half."""
     rotate = modeling.apply_rotary_pos_emb_interleave
@@ -128,6 +136,7 @@ def compute(name: str, folder: Path) -> dict[str, np.ndarray]:
         "bfloat16": lambda: in_bfloat16(fp8_cache=False),
         "fp8": lambda: in_bfloat16(fp8_cache=True),
         "hidden_states": hidden_states,
+        "routes": lambda: last_routes(model, tokens[0]),
         "selected": lambda: first_selection(model, tokens[0]),
         "selected_half_split": lambda: half_split_selection(model, tokens[0]),
     }

@@ -26,7 +26,7 @@ from tests.support.fake_runner import FakeRunner
 ROOT = Path(__file__).parents[2]
 BUCKETS = (128, 320, 640, 1024, 2048, 4096)
 FULL_SIZE = StepCost.of_model(ModelConfig.from_folder(ROOT / "scripts/glm-5.2-nvfp4"), 4, BUCKETS)
-# `glm-jax bench prefill` on one TP4 rank on an H200: cached tokens, new tokens, ms.
+# `glm-jax bench prefill` on one TP4 rank on an H200 that scored every token: cached, new, ms.
 MEASURED = [(142_000, 4096, 734), (142_000, 600, 140), (16_000, 4096, 455), (256_000, 4096, 995)]
 RESULT = StepResult(dict.fromkeys(range(32), Sampled([1], None, finite=True)), {}, {})
 
@@ -71,7 +71,15 @@ class Traffic:
 
 @pytest.mark.parametrize(("cached", "new", "ms"), MEASURED)
 def test_estimate_matches_the_measurements(cached, new, ms):
-    assert FULL_SIZE.step_ms([(cached, new)]) == pytest.approx(ms, rel=0.03)
+    unsplit = dataclasses.replace(FULL_SIZE, ranks=1)
+    assert unsplit.step_ms([(cached, new)]) == pytest.approx(ms, rel=0.03)
+
+
+def test_ranks_share_the_indexer_only_in_a_split_step():
+    def per_token(new):
+        return (FULL_SIZE.step_ms([(100_000, new)]) - FULL_SIZE.step_ms([(0, new)])) / new
+
+    assert per_token(128) == pytest.approx(4 * per_token(129))
 
 
 @given(
@@ -93,7 +101,7 @@ def test_no_decode_waits_over_the_limit(decoding, prompts, threshold):
 def test_chunks_fill_the_largest_bucket_that_their_context_allows():
     traffic = Traffic()
     traffic.start_decoding()
-    *steps, _ = traffic.prefill(300_000)
+    *steps, _ = traffic.prefill(600_000)
     sizes = [4 + count for _, [(_, count)] in steps]
     assert [size for size, _ in itertools.groupby(sizes)] == sorted(set(sizes), reverse=True)
     assert len(set(sizes)) > 1 and set(sizes) <= set(BUCKETS)

@@ -52,8 +52,8 @@ def checkpoint(oracle, tmp_path_factory):
     shutil.rmtree(folder)
 
 
-def run_engine(checkpoint, prompts, cache, chunk):
-    flags = f"""-tp 4 --share-gpu --moe-finalize fused --kv-cache-dtype {cache}
+def run_engine(checkpoint, prompts, cache, chunk, ranks):
+    flags = f"""-tp {ranks} --share-gpu --moe-finalize fused --kv-cache-dtype {cache}
         --max-num-batched-tokens {chunk} --max-model-len 2624 --kv-cache-tokens 8192
         --input-file - --json --logprobs --prompt-logprobs
         --temperature 1 --seed 0 --ignore-eos --max-tokens {NEW_TOKENS}"""
@@ -88,12 +88,13 @@ def run_transformers(oracle, checkpoint, sequences, cache):
     return exact, wrong, rough
 
 
-# Chunks of 128 tokens defer into the fused call. Larger ones run the prefill kernels.
-@pytest.mark.parametrize("chunk", [128, 1024])
+# Chunks of 128 tokens defer into the fused call. Larger ones run the prefill kernels on split
+# tokens, where eight ranks also trade heads for tokens.
+@pytest.mark.parametrize(("chunk", "ranks"), [(128, 4), (1024, 4), (1024, 8)])
 @pytest.mark.parametrize("cache", ["bfloat16", "fp8"])
-def test_error_is_within_the_bound_in_chunks_and_in_decode(oracle, checkpoint, cache, chunk):
+def test_error_is_within_the_bound_in_chunks_and_in_decode(oracle, checkpoint, cache, chunk, ranks):
     prompts = [make_prompt(length) for length in PROMPT_LENGTHS]
-    replies = run_engine(checkpoint, prompts, cache, chunk)
+    replies = run_engine(checkpoint, prompts, cache, chunk, ranks)
     sequences = [prompt + r["token_ids"] for prompt, r in zip(prompts, replies, strict=True)]
     ours = np.array([x for r in replies for x in r["prompt_logprobs"] + r["logprobs"]], float)
     exact, wrong, rough = run_transformers(oracle, checkpoint, sequences, cache)

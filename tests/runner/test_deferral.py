@@ -43,6 +43,7 @@ def count_calls(runner, stage=0, bucket=None):
         "finalizes": rf"stablehlo\.reduce.*\(tensor<\d+x{TOP_K}x{HIDDEN}xf32>",
         "all_reduces": "stablehlo.all_reduce",
         "all_gathers": "stablehlo.all_gather",
+        "reduce_scatters": "stablehlo.reduce_scatter",
     }
 
     def count(body):
@@ -64,7 +65,8 @@ def test_a_fused_step_has_no_finalize_and_no_collective_of_xlas(runner):
 def test_no_layer_defers_above_the_bound(runner):
     runner.reconfigure(moe_finalize="fused", disable_custom_all_reduce=False)
     calls = count_calls(runner, bucket=Bucket(1, 129))
-    assert calls == {"all_reduces": EXCHANGES, "finalizes": MOE_LAYERS}
+    del calls["all_gathers"]
+    assert calls == {"reduce_scatters": EXCHANGES, "finalizes": MOE_LAYERS}
 
 
 def test_unfused_finalizes_first_and_uses_the_same_exchange(runner):

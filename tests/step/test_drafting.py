@@ -36,14 +36,25 @@ def model(tmp_path_factory):
     return make_model(tmp_path_factory.mktemp("model"))
 
 
+# Both the chunks and the decodes run in steps whose tokens the ranks divide.
+SPLIT = {"tensor_parallel_size": 4, "max_num_seqs": 33, "max_num_batched_tokens": 132}
+
+
 @pytest.mark.parametrize(
-    ("ranks", "shares_selection"), [(4, True), pytest.param(1, False, marks=pytest.mark.slow)]
+    ("options", "shares_selection"),
+    [
+        ({"tensor_parallel_size": 4}, True),
+        (SPLIT, True),
+        pytest.param({}, False, marks=pytest.mark.slow),
+    ],
 )
-def test_draft_logits_match_a_reference_fed_the_normed_state(tmp_path, ranks, shares_selection):
+def test_draft_logits_match_a_reference_fed_the_normed_state(tmp_path, options, shares_selection):
     folder, dense = make_model(tmp_path, index_share_for_mtp_iteration=shares_selection)
     token_ids = make_prompt(120)
     prompt, accepted = np.array(token_ids), set()
-    with lazy_runner(folder, tensor_parallel_size=ranks) as runner:
+    with lazy_runner(folder, **options) as runner:
+        if options is SPLIT:
+            runner.buckets = [bucket for bucket in runner.buckets if bucket.tokens == 132]
         first = StepPlan(
             [Admission(0, GREEDY, prompt, len(prompt), (), dense.config["vocab_size"])],
             [PageWrite(0, 0, [5, 2, 7])],

@@ -31,6 +31,7 @@ class Case(NamedTuple):
     # bfloat16, fp8: like float32, from transformers in BF16, without and with an FP8 cache.
     # hidden_states: [layers, length, hidden], the residual stream entering each layer.
     # selected, selected_half_split: [length, index_topk], layer 0's positions, sorted, -1 padded.
+    # routes: [length, top_k], the experts of the last layer, sorted.
     # logits: [positions, vocab], the first sequence's at LOGIT_POSITIONS.
     # gradients: for each parameter, its name and the `sketch` of its gradient.
     extras: tuple[str, ...] = ()
@@ -68,6 +69,13 @@ CASES = {
         "modelopt-nvfp4", {**_LONG, "mtp": True, "edit": sharpen_attention}, (2040, 20, 120, 20)
     ),
     "states": Case("modelopt-nvfp4", {}, (72,), extras=("hidden_states",)),
+    # Wide enough for eight ranks.
+    "split": Case(
+        "modelopt-nvfp4",
+        {**_TWO_LAYERS, "intermediate_size": 512, "moe_intermediate_size": 512},
+        (283, 8, 9),
+        extras=("hidden_states", "routes"),
+    ),
     "rope": Case(
         "bf16", {**_TWO_LAYERS, "index_topk": 8}, (40,), extras=("selected", "selected_half_split")
     ),

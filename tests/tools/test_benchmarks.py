@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import subprocess
 import sys
@@ -47,9 +48,11 @@ def test_both_benchmarks_report_what_they_really_ran(folder, tmp_path):
     # Four tokens pick two of eight experts each: 5.5 distinct ones on average.
     assert 4 < row["distinct_experts"] < 7
 
+    config = dataclasses.replace(config, max_num_batched_tokens=160)
     prefill.run(config, processes=False, json_path=path, tokens=100, context=64)
     (row,) = json.loads(path.read_text())["rows"]
     assert (row["tokens"], row["context"]) == (100, 64)
+    assert row["sent_gib"] > 0
 
 
 def test_every_page_gets_its_own_random_data(folder, monkeypatch):

@@ -12,7 +12,7 @@ import pytest
 
 from glm_jax._src.core.engine_config import EngineConfig
 from glm_jax._src.ops import comm, custom_call, native
-from glm_jax._src.ops.comm import allreduce_norm, exchange_call
+from glm_jax._src.ops.comm import allreduce_norm, exchange_call, token_split
 from glm_jax._src.ops.comm.workspace import Workspace, WorkspaceUnavailable
 from glm_jax._src.ops.kernels import choose_kernels
 from glm_jax._src.runner.layout import Layout
@@ -127,9 +127,14 @@ def test_a_model_that_the_kernels_refuse_fails_and_is_not_loaded(tmp_path, monke
 
 
 @pytest.mark.skipif(RANKS == 1, reason="needs several devices")
-def test_an_all_reduce_that_loses_a_value_fails(config, monkeypatch):
-    psum = jax.lax.psum
-    monkeypatch.setattr(jax.lax, "psum", lambda x, axis: psum(x, axis).at[-1, -1].add(1))
+@pytest.mark.parametrize("name", ["psum", "psum_scatter", "all_gather", "all_to_all"])
+def test_a_collective_that_loses_a_value_fails(config, monkeypatch, request, name):
+    right = getattr(jax.lax, name)
+    monkeypatch.setattr(jax.lax, name, lambda *a, **k: right(*a, **k).at[-1, -1].add(1))
+    # Each has a trace of its own, which no other test may find broken.
+    for exchange in token_split.EXCHANGES:
+        getattr(token_split, exchange).clear_cache()
+        request.addfinalizer(getattr(token_split, exchange).clear_cache)
     assert failures(make_doctor(config).all_reduce()) == ["prefill all-reduce"]
 
 

@@ -9,6 +9,8 @@ import pytest
 from glm_jax import LLM, GlmError
 from glm_jax._src.core.engine_config import EngineConfig
 from glm_jax._src.core.model_config import ModelConfig
+from glm_jax._src.ops.attention.block import attention_block
+from glm_jax._src.ops.comm.token_split import UNSPLIT
 from glm_jax._src.ops.kernels import REFERENCE
 from glm_jax._src.tools.doctor import doctor, exam, layer_checks, speed_checks
 from glm_jax._src.tools.doctor.examiner import Examiner
@@ -78,16 +80,17 @@ def test_a_wrong_kernel_is_found_in_its_layer_and_no_other_is_blamed(runner, mon
         routed, shared, ids = REFERENCE.moe_block(x, *operands)
         return routed, shared * (1.3 if len(x) == 4 else 1), ids
 
-    def wrong_output_in_layer_0(attended, weights, config):
-        scale = 1.1 if weights.output.index == 0 else 1
-        return scale * REFERENCE.attention.output(attended, weights, config)
+    def wrong_in_layer_0(x, weights, *operands):
+        partial, *rest = attention_block(stages, x, weights, *operands, UNSPLIT)
+        return (1.1 if weights.output.index == 0 else 1) * partial, *rest
 
     def worst_positions(queries, *operands):
         negated = queries._replace(head_weights=-queries.head_weights)
         return REFERENCE.attention.select(negated, *operands)
 
-    stages = REFERENCE.attention._replace(output=wrong_output_in_layer_0, select=worst_positions)
-    broken = dataclasses.replace(REFERENCE, attention=stages, moe_block=wrong_in_decode)
+    stages = REFERENCE.attention._replace(select=worst_positions)
+    chained = stages._replace(chain=wrong_in_layer_0, max_chained_tokens=4096)
+    broken = dataclasses.replace(REFERENCE, attention=chained, moe_block=wrong_in_decode)
     monkeypatch.setattr(runner, "kernels", broken)
     tokens = np.array(make_prompt(layer_checks.text_length(runner.model_config)), np.int32)
     finding = layer_checks.check_layers(runner, tokens)

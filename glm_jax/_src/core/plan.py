@@ -14,6 +14,9 @@ import numpy as np
 from glm_jax._src.core.model_config import PAGE_SIZE
 from glm_jax._src.core.sampling_params import SamplingParams
 
+# In a larger step the ranks divide the tokens among them, for the work that each would repeat.
+MAX_UNSPLIT_TOKENS = 128
+
 
 @dataclasses.dataclass(frozen=True)
 class Sizes:

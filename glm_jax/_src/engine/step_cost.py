@@ -8,12 +8,13 @@ from collections.abc import Iterable, Sequence
 from typing import Self
 
 from glm_jax._src.core.model_config import ModelConfig
+from glm_jax._src.core.plan import MAX_UNSPLIT_TOKENS
 
 # The promise is 200 ms. The rest is for the links, the host and the estimate's error.
 MAX_STEP_MS = 180.0
 
-# Fitted to `glm-jax bench prefill` on one TP4 rank of GLM-5.2-NVFP4 on an H200. The measurements
-# are in tests/engine/test_step_cost.py.
+# Fitted to `glm-jax bench prefill` on one TP4 rank of GLM-5.2-NVFP4 on an H200 that scored every
+# token. The measurements are in tests/engine/test_step_cost.py.
 _MS_PER_EXPERT_BYTE = 3.33e-10
 _MS_PER_TOKEN_AND_WEIGHT = 9.86e-12
 _MS_PER_INDEXER_PRODUCT = 6.0e-12
@@ -31,6 +32,8 @@ class StepCost:
     ms_per_token_and_position: float
     # The token counts that steps with chunks are padded to, smallest first.
     bucket_tokens: Sequence[int]
+    # Those that share the indexer's work in a large step.
+    ranks: int
 
     @classmethod
     def of_model(cls, model: ModelConfig, ranks: int, bucket_tokens: Sequence[int]) -> Self:
@@ -52,9 +55,9 @@ class StepCost:
         return cls(
             _MS_PER_EXPERT_BYTE * stored * _BYTES_PER_WEIGHT[model.expert_format] / ranks,
             _MS_PER_TOKEN_AND_WEIGHT * active / ranks,
-            # Every rank scores every token.
             _MS_PER_INDEXER_PRODUCT * indexers * model.index_n_heads * model.index_head_dim,
             bucket_tokens,
+            ranks,
         )
 
     def step_ms(self, spans: Iterable[tuple[int, int]]) -> float:
@@ -65,4 +68,6 @@ class StepCost:
             positions += count * (start + count / 2)
         padded = next((size for size in self.bucket_tokens if size >= tokens), tokens)
         indexer_ms = self.ms_per_token_and_position * positions
+        if padded > MAX_UNSPLIT_TOKENS:
+            indexer_ms /= self.ranks
         return self.fixed_ms + self.ms_per_token * padded + indexer_ms

@@ -58,8 +58,9 @@ class Span:
 class Decoded(NamedTuple):
     stream: Stream
     cache: KVCache
+    # The state that entered each of the stage's `aux_layers`, in their order in the model.
+    aux_states: tuple[jax.Array, ...]
     # By layer number. What the caller leaves unused, XLA never stores.
-    entering_states: dict[int, jax.Array]
     routed_experts: dict[int, jax.Array]
 
 
@@ -89,25 +90,29 @@ class Decoder(nnx.Module):
         execution: Execution,
         aux_layers: Sequence[int] = (),
     ) -> Decoded:
-        span, entering_states, routed_experts = self.span, {}, {}
+        span, count, aux_states, routed_experts = self.span, len(tokens.positions), [], {}
+        split = execution.split(count, tokens.tokens_per_request)
+        stream, tokens = stream.dealt(split), tokens.dealt(split)
         for number, layer in zip(span.layers, self.layers, strict=True):
             if span.config.layer_has_indexer[number]:
                 stream = stream._replace(topk_indices=None)
             leaves_stage = number == span.layers[-1] and not span.is_last
             defer = (
-                execution.defers(len(tokens.positions))
+                execution.defers(count)
                 and not leaves_stage
                 and (number + 1 not in aux_layers or number == span.layers[-1])
             )
             own_cache = span.layer_cache(cache, number)
-            output = layer(stream, own_cache, tokens, execution=execution, defer=defer)
+            output = layer(stream, own_cache, tokens, execution=execution, split=split, defer=defer)
             stream, cache = output.stream, cache.updated(output.cache)
-            entering_states[number] = output.entering_state
+            if number in aux_layers:
+                aux_states.append(output.entering_state)
             if output.routed_experts is not None:
-                routed_experts[number] = output.routed_experts
-        return Decoded(stream, cache, entering_states, routed_experts)
+                routed_experts[number] = split.collect(output.routed_experts)
+        stream, states = stream.collected(split, aux_states)
+        return Decoded(stream, cache, states, routed_experts)
 
     def finish(self, stream: Stream, execution: Execution) -> jax.Array:
         """The normed state that the head and the MTP layer read."""
         eps = self.span.config.rms_norm_eps
-        return execution.allreduce_norm(stream.partial, stream.residual, self.final_norm, eps)[0]
+        return execution.normed_sum(stream.partial, stream.residual, self.final_norm, eps)

@@ -42,21 +42,22 @@ class MtpLayer(nnx.Module):
         """
         zeros = jnp.zeros_like(hidden)
         embedded = jnp.where(tokens.positions[:, None] == 0, 0, embedded)
-        embedded, _ = execution.allreduce_norm(embedded, zeros, self.embedding_norm, self.eps)
+        embedded = execution.normed_sum(embedded, zeros, self.embedding_norm, self.eps)
         pair = jnp.concatenate([embedded, rms_norm(hidden, self.hidden_norm, self.eps)], 1)
         # Each rank projects onto its own columns, and the layer's first exchange joins them.
         columns = execution.kernels.linear(pair, self.projection)
         partial = jax.lax.dynamic_update_slice_in_dim(
             zeros, columns, execution.rank * columns.shape[1], 1
         )
+        split = execution.split(len(hidden), tokens.tokens_per_request)
         stream, cache, _, _ = self.layer(
-            Stream(partial, zeros, topk_indices),
+            Stream(partial, zeros, topk_indices).dealt(split),
             cache,
-            tokens,
+            tokens.dealt(split),
             execution=execution,
+            split=split,
             defer=execution.defers(len(hidden)),
         )
-        normed, _ = execution.allreduce_norm(
-            stream.partial, stream.residual, self.final_norm, self.eps
-        )
+        stream, _ = stream.collected(split)
+        normed = execution.normed_sum(stream.partial, stream.residual, self.final_norm, self.eps)
         return normed, cache, stream.topk_indices

@@ -14,6 +14,7 @@ from glm_jax._src.model.execution import Execution
 from glm_jax._src.model.layer import Stream
 from glm_jax._src.ops.attention.cache import KVCache
 from glm_jax._src.ops.mask_mailbox import ORDER_WORDS, forbidden_tokens
+from glm_jax._src.ops.moe.output import finalized
 from glm_jax._src.step.batch import Batch, Bucket, unpack
 from glm_jax._src.step.drafting import Drafts, draft
 from glm_jax._src.step.sampling import processed_logprobs
@@ -109,14 +110,12 @@ def run_step(
 
     decoded = model(stream, state.cache, batch.tokens, execution, program.aux_layers)
     state = state._replace(cache=decoded.cache, cursor=cursor)
-    aux_states += tuple(
-        decoded.entering_states[layer] for layer in model.span.layers if layer in program.aux_layers
-    )
+    aux_states += decoded.aux_states
     routes = _routes(model, decoded, incoming) if program.returns_routes else None
     if not model.span.is_last:
         partial, residual, topk_indices = decoded.stream
-        partial = partial if isinstance(partial, jax.Array) else partial.finalize()
-        return state, Handoff(partial, residual, topk_indices, aux_states, cursor, routes)
+        handoff = Handoff(finalized(partial), residual, topk_indices, aux_states, cursor, routes)
+        return state, handoff
 
     forward = Forward(batch, decoded, model.finish(decoded.stream, execution), packed)
     state, output = (program.finish or sample_and_draft)(program, model, state, forward)[:2]

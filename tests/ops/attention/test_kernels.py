@@ -13,6 +13,7 @@ from glm_jax._src.ops import native
 from glm_jax._src.ops.attention import kernels as cuda
 from glm_jax._src.ops.attention.block import IndexQueries
 from glm_jax._src.ops.attention.cache import decode_rows, encode_rows, layer_cache_shapes
+from glm_jax._src.ops.comm.token_split import TokenSplit
 from glm_jax._src.ops.kernels import PORTABLE, REFERENCE
 from glm_jax._src.ops.layer_slice import LayerSlice
 from tests.support.attention import (
@@ -25,6 +26,7 @@ from tests.support.attention import (
     slot_mapping_of,
     token_batch,
 )
+from tests.support.exchange import tp_mesh
 
 SMALL = dataclasses.replace(
     REAL_RANK,
@@ -139,7 +141,9 @@ def test_stages_on_layers_of_stacks_match_one_chain_on_plain_arrays(count):
     @jax.jit
     def in_stages(stacks):
         own, own_cache = jax.tree.map(lambda stack: LayerSlice(stack, np.int32(1)), stacks)
-        apart = dataclasses.replace(PORTABLE, attention=cuda.STAGES._replace(chain=None))
+        # Only the chain projects a few tokens with our own kernel, which rounds in its own way.
+        stages = cuda.STAGES._replace(max_chained_tokens=32)
+        apart = dataclasses.replace(PORTABLE, attention=stages)
         out, written, indices = own(x, own_cache, tokens, None, kernels=apart)
         return out, [pages.stack for pages in written], indices
 
@@ -147,8 +151,39 @@ def test_stages_on_layers_of_stacks_match_one_chain_on_plain_arrays(count):
     expected = out, [in_the_middle(pages) for pages in cache], topk_indices
     for ours, theirs in zip(*map(jax.tree.leaves, (actual[1:], expected[1:])), strict=True):
         assert np.asarray(ours).tobytes() == np.asarray(theirs).tobytes()
-    # Apart, XLA does the output projection of even a few tokens.
-    assert_rows_close(actual[0], out, 0.004)
+    # Apart, XLA applies Wv.
+    assert_rows_close(actual[0], out, 0.008)
+
+
+@pytest.mark.gpu
+@pytest.mark.emulated
+@pytest.mark.parametrize("head_tile", [1, 16], ids=["by head", "by token"])
+def test_two_ranks_that_split_the_tokens_select_and_attend_as_one_does(head_tile):
+    if jax.device_count() < 2:
+        pytest.skip("needs two devices")
+    runs, table = [(0, 200, 1), (1, 80, 18)], shuffled_page_table(2, 4)
+    tokens, before = token_batch(runs, table), cache_before(SMALL, runs, table, "fp8")
+    x = np.random.default_rng(1).standard_normal((19, SMALL.hidden_size)).astype(jnp.bfloat16)
+    apart = dataclasses.replace(
+        PORTABLE, attention=cuda.STAGES._replace(chain=None, head_tile=head_tile)
+    )
+    out, cache, topk_indices = run_layer(layer_of(SMALL), x, before, tokens, None, apart)
+    split = TokenSplit("tp", ranks=2, tokens=19, tile=8)
+    sources = [RandomSource(np.dtype(jnp.bfloat16), 2, rank) for rank in range(2)]
+    halves = [make_attention(SMALL, source, has_indexer=True) for source in sources]
+
+    @jax.jit
+    @jax.shard_map(mesh=tp_mesh(2), in_specs=jax.P("tp"), out_specs=jax.P(), check_vma=False)
+    def run_split(layer):
+        own = split.own(split.deal(x))
+        partial, cache, indices = layer(
+            own, before, tokens.dealt(split), None, kernels=apart, split=split
+        )
+        return split.collect(jax.lax.psum(partial, "tp")), cache, split.collect(indices)
+
+    actual = run_split(jax.tree.map(lambda *arrays: np.concatenate(arrays), *halves))
+    jax.tree.map(np.testing.assert_array_equal, actual[1:], (cache, topk_indices))
+    assert_rows_close(actual[0], out, 0.008)
 
 
 @pytest.mark.gpu

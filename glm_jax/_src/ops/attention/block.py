@@ -4,14 +4,16 @@ Whatever passes between two stages has the tokens on its first axis.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from glm_jax._src.core.model_config import ModelConfig
 from glm_jax._src.ops.attention.cache import LayerCache, TokenBatch
 from glm_jax._src.ops.attention.weights import AttentionWeights
-from glm_jax._src.ops.layer_slice import Operand
+from glm_jax._src.ops.comm.token_split import TokenSplit
+from glm_jax._src.ops.layer_slice import Operand, as_array
 
 BlockOutput = tuple[jax.Array, LayerCache, jax.Array]
 
@@ -31,17 +33,20 @@ Prepared = tuple[Queries, IndexQueries | None, LayerCache]
 
 
 class AttentionStages(NamedTuple):
-    # Projects the tokens and caches their keys. The flag asks for the indexer's too.
+    """What lies between the down projection and Wv. Those are plain products, and XLA's."""
+
+    # Makes the queries, and caches the keys. The flag asks for the indexer's too.
     prepare: Callable[
         [jax.Array, AttentionWeights, LayerCache, TokenBatch, bool, ModelConfig], Prepared
     ]
     # The cache rows [T, index_topk] of each token's best positions, then -1.
     select: Callable[[IndexQueries, Operand, TokenBatch, ModelConfig], jax.Array]
-    # Attends to those rows. Only `output` reads the result.
-    attend: Callable[[Queries, Operand, jax.Array, ModelConfig], Any]
-    # Each head's values, through the output projection: this rank's partial.
-    output: Callable[[Any, AttentionWeights, ModelConfig], jax.Array]
-    # All four as one call, whose kernels overlap, for up to `max_chained_tokens`.
+    # The softmax-weighted latents of those rows, [T, heads, latent].
+    attend: Callable[[Queries, Operand, jax.Array, ModelConfig], jax.Array]
+    # `attend` reads a token's rows once for this many heads. Ranks with fewer, which cost as
+    # much, trade heads for tokens in a split step.
+    head_tile: int
+    # The whole block as one call, whose kernels overlap, for up to `max_chained_tokens`.
     chain: Callable[..., BlockOutput] | None = None
     max_chained_tokens: int = 0
 
@@ -54,20 +59,53 @@ def attention_block(
     tokens: TokenBatch,
     topk_indices: jax.Array | None,
     config: ModelConfig,
+    split: TokenSplit,
 ) -> BlockOutput:
     """Caches the tokens and attends. Returns this rank's partial, the cache and the top-k indices.
 
     Without `topk_indices` the layer's indexer makes them. With them, the indexer does not run.
+    `x` holds this rank's share of the `split` tokens, and everything else all of them.
     """
     indexes = topk_indices is None
     if indexes and cache.index_keys is None:
         raise ValueError("a layer without an indexer needs an earlier layer's top-k indices")
-    if stages.chain is not None and len(x) <= stages.max_chained_tokens:
+    if stages.chain is not None and split.ranks == 1 and len(x) <= stages.max_chained_tokens:
         return stages.chain(x, weights, cache, tokens, topk_indices, config)
 
-    queries, index_queries, cache = stages.prepare(x, weights, cache, tokens, indexes, config)
+    # Every rank caches every token. The projected rows are less than half as wide as `x`.
+    latent = split.gather(project_down(x, weights))
+    queries, index_queries, cache = stages.prepare(latent, weights, cache, tokens, indexes, config)
     if topk_indices is None:
-        assert index_queries is not None and cache.index_keys is not None
-        topk_indices = stages.select(index_queries, cache.index_keys, tokens, config)
-    attended = stages.attend(queries, cache.latents, topk_indices, config)
-    return stages.output(attended, weights, config), cache, topk_indices
+        assert cache.index_keys is not None
+        own_queries, own_tokens = jax.tree.map(split.own, index_queries), tokens.own(split)
+        topk_indices = split.gather(
+            stages.select(own_queries, cache.index_keys, own_tokens, config)
+        )
+    if split.ranks > 1 and weights.kv_up.shape[0] < stages.head_tile:
+        queries = Queries(split.by_token(queries.absorbed), jax.tree.map(split.own, queries.scales))
+        attended = stages.attend(queries, cache.latents, split.own(topk_indices), config)
+        attended = split.by_head(attended)
+    else:
+        attended = stages.attend(queries, cache.latents, topk_indices, config)
+    values = _project_values(attended, as_array(weights.kv_up), config.qk_nope_head_dim)
+    return project_output(values, weights), cache, topk_indices
+
+
+def project_down(x: jax.Array, weights: AttentionWeights) -> jax.Array:
+    return product("tk,nk->tn", x, as_array(weights.down))
+
+
+def project_output(values: jax.Array, weights: AttentionWeights) -> jax.Array:
+    # On one rank XLA would have cuBLAS add the residual too, and round otherwise than on several.
+    return jax.lax.optimization_barrier(product("tk,nk->tn", values, as_array(weights.output)))
+
+
+def product(spec: str, x: jax.Array, weights: jax.Array) -> jax.Array:
+    """In the weights' type."""
+    precision = jax.lax.Precision.HIGHEST if weights.dtype == jnp.float32 else None
+    return jnp.einsum(spec, x.astype(weights.dtype), weights, precision=precision)
+
+
+@jax.jit(static_argnums=2)
+def _project_values(attended: jax.Array, kv_up: jax.Array, nope: int) -> jax.Array:
+    return product("thc,hvc->thv", attended, kv_up[:, nope:]).reshape(len(attended), -1)

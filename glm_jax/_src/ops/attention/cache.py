@@ -21,6 +21,7 @@ from jax import lax
 
 from glm_jax._src.core.errors import ConfigError
 from glm_jax._src.core.model_config import PAGE_SIZE, ModelConfig
+from glm_jax._src.ops.comm.token_split import TokenSplit
 from glm_jax._src.ops.layer_slice import LayerSlice, Operand, scatter
 
 _SCALE_FIELD_BYTES = 16
@@ -32,7 +33,7 @@ _SMALLEST_MAGNITUDE = 2.0**-40
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TokenBatch:
-    """The tokens of one step. A request's tokens are consecutive rows at consecutive positions."""
+    """The tokens of one step, in any order. The kernels are fastest on runs of one request."""
 
     positions: jax.Array  # int32 [T]; -1 marks padding
     slots: jax.Array  # int32 [T]; each token's row of `page_table`
@@ -40,6 +41,22 @@ class TokenBatch:
     page_table: jax.Array  # int32 [slots, pages]
     # The number of rows of every request in a decode bucket; None for runs of any length.
     tokens_per_request: int | None = dataclasses.field(default=None, metadata={"static": True})
+
+    def dealt(self, split: TokenSplit) -> "TokenBatch":
+        return dataclasses.replace(
+            self,
+            positions=split.deal(self.positions, -1),
+            slots=split.deal(self.slots),
+            slot_mapping=split.deal(self.slot_mapping, -1),
+        )
+
+    def own(self, split: TokenSplit) -> "TokenBatch":
+        return dataclasses.replace(
+            self,
+            positions=split.own(self.positions),
+            slots=split.own(self.slots),
+            slot_mapping=split.own(self.slot_mapping),
+        )
 
 
 class LayerCache(NamedTuple):

@@ -15,10 +15,13 @@ from glm_jax._src.ops.attention.block import (
     IndexQueries,
     Prepared,
     Queries,
+    product,
+    project_down,
+    project_output,
 )
 from glm_jax._src.ops.attention.cache import LayerCache, TokenBatch
 from glm_jax._src.ops.attention.rope import turns_per_position
-from glm_jax._src.ops.attention.sparse_attention import partial_results
+from glm_jax._src.ops.attention.sparse_attention import KERNEL_HEADS, partial_results
 from glm_jax._src.ops.attention.weights import INDEX_KEY_NORM_EPS, AttentionWeights
 from glm_jax._src.ops.custom_call import cuda_call
 from glm_jax._src.ops.layer_slice import Operand, as_array
@@ -72,32 +75,38 @@ def chain(
     config: ModelConfig,
 ) -> BlockOutput:
     count, heads, indexes = len(x), weights.kv_up.shape[0], topk_indices is None
-    operands, results = _prepare_buffers(x, weights, cache, tokens, indexes, config)
-    results |= _attend_results(config, heads, count) | _value_results(config, heads, count)
+    require_bfloat16("attention", x)
+    operands, results = _prepare_buffers(weights, cache, tokens, indexes, config)
+    results["partials"], results["log_sums"] = partial_results(count, heads, config.index_topk)
+    results["values"] = _bfloat16(count, heads * config.v_head_dim)
     if topk_indices is None:
         results |= _select_results(config, tokens)
     else:
         operands["topk_indices"] = topk_indices
     stages = f"prepare{' select' * indexes} attend values"
-    if projects := "x" in operands:
+    if projects := count <= MAX_KERNEL_TOKENS:
         stages = f"project {stages} output"
+        operands |= {"x": x, "down": weights.down, "query_up": weights.query_up}
         operands["output"] = weights.output
+        results |= _projection_results(config, heads, count, indexes)
         results["partial"] = _bfloat16(*x.shape)
+    else:
+        operands |= _projections(project_down(x, weights), weights, config)
     buffers = _run(stages, operands, results, config, tokens)
-    partial = buffers["partial"] if projects else _project_output(buffers["values"], weights)
+    partial = buffers["partial"] if projects else project_output(buffers["values"], weights)
     return partial, _written(cache, buffers), buffers["topk_indices"]
 
 
 def prepare(
-    x: jax.Array,
+    latent: jax.Array,
     weights: AttentionWeights,
     cache: LayerCache,
     tokens: TokenBatch,
     indexes: bool,
     config: ModelConfig,
 ) -> Prepared:
-    operands, results = _prepare_buffers(x, weights, cache, tokens, indexes, config)
-    buffers = _run("project prepare" if "x" in operands else "prepare", operands, results, config)
+    operands, results = _prepare_buffers(weights, cache, tokens, indexes, config)
+    buffers = _run("prepare", operands | _projections(latent, weights, config), results, config)
     return (
         Queries(buffers["absorbed"], buffers["query_scales"]),
         IndexQueries(buffers["index_queries"], buffers["head_weights"]) if indexes else None,
@@ -118,7 +127,7 @@ def select(
 
 def attend(
     queries: Queries, latents: Operand, topk_indices: jax.Array, config: ModelConfig
-) -> dict[str, jax.Array]:
+) -> jax.Array:
     assert queries.scales is not None
     count, heads, _ = queries.absorbed.shape
     operands = {
@@ -127,21 +136,15 @@ def attend(
         "latents": latents,
         "topk_indices": topk_indices,
     }
-    results = _attend_results(config, heads, count)
-    buffers = _run("attend", operands, results, config)
-    return {name: buffers[name] for name in results}
+    # There are tokens enough to fill the device, so a selection is one run and nothing is merged.
+    results = {
+        "partials": _bfloat16(count, heads, 1, config.kv_lora_rank),
+        "log_sums": jax.ShapeDtypeStruct((count, heads, 1), jnp.float32),
+    }
+    return _run("attend", operands, results, config)["partials"].squeeze(2)
 
 
-def output(
-    attended: dict[str, jax.Array], weights: AttentionWeights, config: ModelConfig
-) -> jax.Array:
-    count, heads, _ = attended["log_sums"].shape
-    operands = {**attended, "kv_up": weights.kv_up}
-    values = _run("values", operands, _value_results(config, heads, count), config)["values"]
-    return _project_output(values, weights)
-
-
-STAGES = AttentionStages(prepare, select, attend, output, chain, _MAX_CHAINED_TOKENS)
+STAGES = AttentionStages(prepare, select, attend, KERNEL_HEADS, chain, _MAX_CHAINED_TOKENS)
 
 
 def _run(
@@ -172,11 +175,6 @@ def _run(
     return {**operands, **dict(zip([*written, *results], outputs, strict=True))}
 
 
-def _project_output(values: jax.Array, weights: AttentionWeights) -> jax.Array:
-    # On one rank XLA would have cuBLAS add the residual too, and round otherwise than on several.
-    return jax.lax.optimization_barrier(values @ as_array(weights.output).T)
-
-
 def _written(cache: LayerCache, buffers: Mapping[str, Any]) -> LayerCache:
     return LayerCache(buffers["latents"], buffers.get("index_keys", cache.index_keys))
 
@@ -187,17 +185,16 @@ def _token_operands(tokens: TokenBatch) -> dict[str, Operand]:
 
 
 def _prepare_buffers(
-    x: jax.Array,
     weights: AttentionWeights,
     cache: LayerCache,
     tokens: TokenBatch,
     indexes: bool,
     config: ModelConfig,
 ) -> tuple[dict[str, Operand], _Shapes]:
-    """Few tokens are projected inside the call, where "x" is an operand. cuBLAS projects many."""
-    count, heads = len(x), weights.kv_up.shape[0]
+    """All but "latent" and "queries", which the call may make itself."""
+    count, heads = len(tokens.positions), weights.kv_up.shape[0]
     check_supported(config, heads)
-    require_bfloat16("attention", x, weights.down)
+    require_bfloat16("attention", weights.down)
     if cache.latents.dtype == jnp.float32:
         raise KernelUnavailableError("the attention kernels need a bfloat16 or fp8 cache")
     key_width = config.kv_lora_rank + config.qk_rope_head_dim
@@ -207,25 +204,30 @@ def _prepare_buffers(
         "absorbed": _bfloat16(count, heads, key_width),
         "query_scales": jax.ShapeDtypeStruct((count,), jnp.float32),
     }
-    # The indexer's rows come last in both matrices, and are read only if it runs.
-    latent_width = config.q_lora_rank + key_width
-    query_width = heads * (config.qk_nope_head_dim + config.qk_rope_head_dim)
     if indexes:
         assert cache.index_keys is not None
         index_width = config.index_n_heads * config.index_head_dim
-        latent_width += config.index_head_dim + config.index_n_heads
-        query_width += index_width
         operands["index_keys"] = cache.index_keys
         results["index_queries"] = jax.ShapeDtypeStruct((count, index_width), jnp.uint16)
         results["head_weights"] = jax.ShapeDtypeStruct((count, config.index_n_heads), jnp.float32)
-    if count <= MAX_KERNEL_TOKENS:
-        operands |= {"x": x, "down": weights.down, "query_up": weights.query_up}
-        results["latent"] = _bfloat16(count, latent_width)
-        results["queries"] = _bfloat16(count, query_width)
-    else:
-        latent = operands["latent"] = x @ as_array(weights.down).T
-        operands["queries"] = latent[:, : config.q_lora_rank] @ as_array(weights.query_up).T
     return operands, results
+
+
+def _projections(
+    latent: jax.Array, weights: AttentionWeights, config: ModelConfig
+) -> dict[str, Operand]:
+    queries = product("tk,nk->tn", latent[:, : config.q_lora_rank], as_array(weights.query_up))
+    return {"latent": latent, "queries": queries}
+
+
+def _projection_results(config: ModelConfig, heads: int, tokens: int, indexes: bool) -> _Shapes:
+    latent_width = config.q_lora_rank + config.kv_lora_rank + config.qk_rope_head_dim
+    query_width = heads * (config.qk_nope_head_dim + config.qk_rope_head_dim)
+    # The indexer's rows come last in both matrices, and are read only if it runs.
+    if indexes:
+        latent_width += config.index_head_dim + config.index_n_heads
+        query_width += config.index_n_heads * config.index_head_dim
+    return {"latent": _bfloat16(tokens, latent_width), "queries": _bfloat16(tokens, query_width)}
 
 
 def _select_results(config: ModelConfig, tokens: TokenBatch) -> _Shapes:
@@ -235,14 +237,6 @@ def _select_results(config: ModelConfig, tokens: TokenBatch) -> _Shapes:
         "topk_indices": jax.ShapeDtypeStruct((count, config.index_topk), jnp.int32),
         "scores": jax.ShapeDtypeStruct((scored, positions), jnp.float32),
     }
-
-
-def _attend_results(config: ModelConfig, heads: int, tokens: int) -> _Shapes:
-    return dict(zip(("partials", "log_sums"), partial_results(tokens, heads, config.index_topk)))
-
-
-def _value_results(config: ModelConfig, heads: int, tokens: int) -> _Shapes:
-    return {"values": _bfloat16(tokens, heads * config.v_head_dim)}
 
 
 def _bfloat16(*shape: int) -> jax.ShapeDtypeStruct:

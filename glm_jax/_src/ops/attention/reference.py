@@ -3,12 +3,20 @@
 Each has a `jit` of its own, so that all layers share one lowering of it.
 """
 
+import sys
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from glm_jax._src.core.model_config import ModelConfig
-from glm_jax._src.ops.attention.block import AttentionStages, IndexQueries, Prepared, Queries
+from glm_jax._src.ops.attention.block import (
+    AttentionStages,
+    IndexQueries,
+    Prepared,
+    Queries,
+    product,
+)
 from glm_jax._src.ops.attention.cache import LayerCache, TokenBatch, write_rows
 from glm_jax._src.ops.attention.indexer import select_rows
 from glm_jax._src.ops.attention.rope import rope_angles, rotate
@@ -19,7 +27,7 @@ from glm_jax._src.ops.layer_slice import Operand, as_array
 
 @jax.jit(static_argnums=(4, 5))
 def prepare(
-    x: jax.Array,
+    down: jax.Array,
     weights: AttentionWeights,
     cache: LayerCache,
     tokens: TokenBatch,
@@ -27,13 +35,12 @@ def prepare(
     config: ModelConfig,
 ) -> Prepared:
     kv_up, norms = as_array(weights.kv_up), as_array(weights.norms)
-    count, heads = len(x), len(kv_up)
+    count, heads = len(down), len(kv_up)
     latent, nope, rope = config.kv_lora_rank, config.qk_nope_head_dim, config.qk_rope_head_dim
 
-    down = _product("tk,nk->tn", x, as_array(weights.down)).astype(jnp.float32)
-    query_latent, down = jnp.split(down, [config.q_lora_rank], 1)
+    query_latent, down = jnp.split(down.astype(jnp.float32), [config.q_lora_rank], 1)
     key_latent, rotary_key, index_inputs = jnp.split(down, [latent, latent + rope], 1)
-    queries = _product("tk,nk->tn", query_latent, as_array(weights.query_up))
+    queries = product("tk,nk->tn", query_latent, as_array(weights.query_up))
     queries *= _inverse_rms(query_latent, config.rms_norm_eps)
     queries, index_queries = jnp.split(queries, [heads * (nope + rope)], 1)
     angles = rope_angles(tokens.positions, rope, config.rope_theta)
@@ -57,8 +64,8 @@ def prepare(
         )
 
     queries = queries.reshape(count, heads, nope + rope)
-    absorbed = _product("thn,hnc->thc", queries[..., :nope], kv_up[:, :nope])
-    rotary = rotate(queries[..., nope:], angles).astype(x.dtype)
+    absorbed = product("thn,hnc->thc", queries[..., :nope], kv_up[:, :nope])
+    rotary = rotate(queries[..., nope:], angles).astype(absorbed.dtype)
     return Queries(jnp.concatenate([absorbed, rotary], -1), None), for_indexer, cache
 
 
@@ -82,19 +89,9 @@ def attend(
     )
 
 
-@jax.jit(static_argnums=2)
-def output(attended: jax.Array, weights: AttentionWeights, config: ModelConfig) -> jax.Array:
-    value_up = as_array(weights.kv_up)[:, config.qk_nope_head_dim :]
-    values = _product("thc,hvc->thv", attended, value_up)
-    return _product("tk,nk->tn", values.reshape(len(values), -1), as_array(weights.output))
-
-
-def _product(spec: str, x: jax.Array, weights: jax.Array) -> jax.Array:
-    return jnp.einsum(spec, x.astype(weights.dtype), weights, precision=lax.Precision.HIGHEST)
-
-
 def _inverse_rms(values: jax.Array, eps: float) -> jax.Array:
     return lax.rsqrt(jnp.square(values).mean(-1, keepdims=True) + eps)
 
 
-STAGES = AttentionStages(prepare, select, attend, output)
+# Gathering and decoding a token's rows costs the same for any number of heads.
+STAGES = AttentionStages(prepare, select, attend, head_tile=sys.maxsize)

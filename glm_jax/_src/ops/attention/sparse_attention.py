@@ -15,7 +15,7 @@ _TOKEN_TILE = 8
 _KEY_TILE = 128
 
 _KERNEL_LATENT = 512
-_KERNEL_HEADS = 16
+KERNEL_HEADS = 16
 _KERNEL_KEYS = 64
 # One on each multiprocessor of the smallest supported GPU.
 _RESIDENT_BLOCKS = 132
@@ -38,7 +38,7 @@ def partial_results(tokens: int, heads: int, topk: int) -> list[jax.ShapeDtypeSt
 
     With few tokens, selections are cut into runs until the blocks fill the device.
     """
-    blocks = tokens * -(-heads // _KERNEL_HEADS)
+    blocks = tokens * -(-heads // KERNEL_HEADS)
     tiles = -(-topk // _KERNEL_KEYS)
     run_tiles = -(-tiles // max(_RESIDENT_BLOCKS // blocks, 1))
     shape = (tokens, heads, -(-tiles // run_tiles))

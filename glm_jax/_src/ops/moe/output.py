@@ -85,6 +85,10 @@ class MoEOutput:
 Partial = jax.Array | UnfinalizedMoEOutput | MoEOutput
 
 
+def finalized(partial: Partial) -> jax.Array:
+    return partial if isinstance(partial, jax.Array) else partial.finalize()
+
+
 def _routed_sum(routed: jax.Array | UnfinalizedMoEOutput) -> jax.Array:
     if not isinstance(routed, UnfinalizedMoEOutput):
         return routed.astype(jnp.float32)

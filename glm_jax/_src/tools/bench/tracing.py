@@ -75,25 +75,26 @@ def profile_step(
     launch: Callable[[], Launched],
     read: Callable[[Launched], object],
     devices: Sequence[jax.Device],
+    steps: int = _STEPS,
 ) -> dict[str, Any]:
     """Graphs and time by kernel, per step, with each step launched ahead as the engine does.
 
     Every process calls it with its GPUs. The updates are those of the rank that had most.
     """
 
-    def run(steps: int) -> None:
-        time_steps((launch() for _ in range(steps)), read)
+    def run(count: int) -> None:
+        time_steps((launch() for _ in range(count)), read)
         jax.block_until_ready(jax.live_arrays())
 
     run(_WARM_UP_STEPS)
-    trace = record(lambda: run(_STEPS))
+    trace = record(lambda: run(steps))
     launches, updates = count_graph_events(trace)
     if jax.process_count() > 1:
         updates = int(multihost_utils.process_allgather(np.int32(updates)).max())
-    kernels = time_by_kernel(list(gpu_kernels(trace.planes, devices[0])), _STEPS)
+    kernels = time_by_kernel(list(gpu_kernels(trace.planes, devices[0])), steps)
     return {
-        "graphs": launches / _STEPS / len(devices),
-        "graph_updates": updates / _STEPS / len(devices),
+        "graphs": launches / steps / len(devices),
+        "graph_updates": updates / steps / len(devices),
         "gpu_ms": sum(kernel["ms"] for kernel in kernels),
         "kernels": kernels,
     }
@@ -105,7 +106,8 @@ def time_by_kernel(kernels: list[Launch], steps: int) -> list[dict[str, Any]]:
     for kernel in sorted(kernels, key=lambda kernel: kernel.end_us):
         since = kernel.start_us if kernel.start_us - ended > _LONGEST_GAP_US else ended
         ours = re.search(r"\bglm::(?:.*?::)*?(\w+)(?=[<(])", kernel.name)
-        charges[ours[1] if ours else "XLA and cuBLAS"].append(kernel.end_us - since)
+        other = "NCCL" if kernel.name.startswith("nccl") else "XLA and cuBLAS"
+        charges[ours[1] if ours else other].append(kernel.end_us - since)
         ended = kernel.end_us
     return [
         {"kernel": name, "launches": len(times) // steps, "ms": sum(times) / steps / 1e3}

@@ -124,8 +124,9 @@ class Examiner:
         tokens = self._config.max_num_batched_tokens or tokens
         wrong, seconds = repeat_all_reduce(self._mesh, AXIS, (tokens, self._hidden), calls)
         detail = (
-            f"{wrong:,} wrong values in {calls:,} of XLA's all-reduces of {tokens:,} tokens, each "
-            f"{1e6 * seconds:,.0f} us with its check{'' if self._is_at_speed else _TAKE_TURNS}"
+            f"{wrong:,} wrong values in {calls:,} rounds of XLA's all-reduce, reduce-scatter, "
+            f"all-gather and all-to-all of {tokens:,} tokens, each round {1e6 * seconds:,.0f} us "
+            f"with its check{'' if self._is_at_speed else _TAKE_TURNS}"
         )
         advice = f"Do not serve. Try NCCL_NVLS_ENABLE=0, and a newer NCCL. {REPORT_IT}"
         return [verdict(not wrong, "prefill all-reduce", detail, advice, us=1e6 * seconds)]

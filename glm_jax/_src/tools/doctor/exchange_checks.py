@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from glm_jax._src.ops.comm.all_gather import all_gather
 from glm_jax._src.ops.comm.allreduce_norm import fused_allreduce_rms_norm
+from glm_jax._src.ops.comm.token_split import TokenSplit
 from glm_jax._src.ops.comm.workspace import Workspace
 from glm_jax._src.ops.moe.output import MoEOutput, UnfinalizedMoEOutput
 
@@ -203,13 +204,20 @@ class ExchangeChecks:
 def repeat_all_reduce(
     mesh: Mesh, axis: str, shape: tuple[int, int], calls: int
 ) -> tuple[int, float]:
-    """XLA's own all-reduce, as a prefill chunk makes it. Returns wrong values and its time."""
+    """XLA's all-reduce, and the exchanges of a split step. Returns wrong values and the time."""
+    ranks = mesh.shape[axis]
+    split = TokenSplit(axis, ranks, shape[0])
 
     @jax.jit
     @jax.shard_map(mesh=mesh, in_specs=PartitionSpec(), out_specs=PartitionSpec(), check_vma=False)
     def count_wrong(seed: jax.Array) -> jax.Array:
-        total = jax.lax.psum(_pattern(shape, seed, jax.lax.axis_index(axis)), axis)
-        return jnp.sum(total != sum(_pattern(shape, seed, r) for r in range(mesh.shape[axis])))
+        every = [split.deal(_pattern(shape, seed, rank)) for rank in range(ranks)]
+        own, total = split.deal(_pattern(shape, seed, jax.lax.axis_index(axis))), sum(every)
+        return (
+            jnp.sum(jax.lax.psum(own, axis) != total)
+            + jnp.sum(split.gather(split.sum(own)) != total)
+            + jnp.sum(split.by_token(own) != split.own(jnp.concatenate(every, 1)))
+        )
 
     counts = [jax.block_until_ready(count_wrong(np.uint32(calls)))]  # This one sets the links up.
     started = time.perf_counter()
