@@ -15,7 +15,7 @@ from glm_jax._src.ops.comm.allreduce_norm import (
 from glm_jax._src.ops.comm.token_split import UNSPLIT, TokenSplit
 from glm_jax._src.ops.comm.workspace import Workspace
 from glm_jax._src.ops.kernels import Kernels
-from glm_jax._src.ops.layer_slice import Operand
+from glm_jax._src.ops.layer_slice import Operand, read_layer
 from glm_jax._src.ops.moe.output import Partial, finalized
 
 # The indexer reads a request's keys once for neighbouring tokens, so those stay on one rank.
@@ -106,6 +106,7 @@ def _scatter_norm(
     split: TokenSplit, partial: Partial, residual: jax.Array, weight: Operand, eps: float
 ) -> tuple[jax.Array, jax.Array]:
     """The first half of an all-reduce. The caller gathers what it makes of the result."""
+    weight = read_layer(weight, residual)
     residual += split.sum(finalized(partial))
     return rms_norm(residual, weight, eps), residual
 

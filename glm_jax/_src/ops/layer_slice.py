@@ -28,9 +28,22 @@ Operand = jax.Array | LayerSlice
 
 
 def as_array(x: Operand) -> jax.Array:
-    """For XLA's own ops. On a GPU, XLA hands cuBLAS the slice's address and makes no copy."""
+    """For a plain product. On a GPU, XLA hands cuBLAS the slice's address and makes no copy."""
     if isinstance(x, LayerSlice):
         return jax.lax.dynamic_index_in_dim(x.stack, x.index, keepdims=False)
+    return x
+
+
+def read_layer(x: Operand, after: jax.Array) -> jax.Array:
+    """For XLA's generated kernels. Given a constant index, it would compile one for each layer.
+
+    Waiting for the activations `after` keeps it from reading all layers in one early kernel.
+    """
+    if isinstance(x, LayerSlice):
+        index, _ = jax.lax.optimization_barrier((x.index, after))
+        return jax.lax.dynamic_index_in_dim(
+            x.stack, index, keepdims=False, allow_negative_indices=False
+        )
     return x
 
 

@@ -13,7 +13,7 @@ from glm_jax._src.core.model_config import ModelConfig
 from glm_jax._src.ops.attention.cache import LayerCache, TokenBatch
 from glm_jax._src.ops.attention.weights import AttentionWeights
 from glm_jax._src.ops.comm.token_split import TokenSplit
-from glm_jax._src.ops.layer_slice import Operand, as_array
+from glm_jax._src.ops.layer_slice import Operand, as_array, read_layer
 
 BlockOutput = tuple[jax.Array, LayerCache, jax.Array]
 
@@ -87,7 +87,7 @@ def attention_block(
         attended = split.by_head(attended)
     else:
         attended = stages.attend(queries, cache.latents, topk_indices, config)
-    values = _project_values(attended, as_array(weights.kv_up), config.qk_nope_head_dim)
+    values = _project_values(attended, weights.kv_up, config.qk_nope_head_dim)
     return project_output(values, weights), cache, topk_indices
 
 
@@ -107,5 +107,6 @@ def product(spec: str, x: jax.Array, weights: jax.Array) -> jax.Array:
 
 
 @jax.jit(static_argnums=2)
-def _project_values(attended: jax.Array, kv_up: jax.Array, nope: int) -> jax.Array:
-    return product("thc,hvc->thv", attended, kv_up[:, nope:]).reshape(len(attended), -1)
+def _project_values(attended: jax.Array, kv_up: Operand, nope: int) -> jax.Array:
+    value_up = read_layer(kv_up, attended)[:, nope:]
+    return product("thc,hvc->thv", attended, value_up).reshape(len(attended), -1)

@@ -6,7 +6,7 @@ import numpy as np
 
 from glm_jax._src.core.errors import KernelUnavailableError
 from glm_jax._src.ops.custom_call import cuda_call
-from glm_jax._src.ops.layer_slice import as_array, gather
+from glm_jax._src.ops.layer_slice import gather, read_layer
 from glm_jax._src.ops.linear import gated_mlp_reference, require_bfloat16, swiglu
 from glm_jax._src.ops.moe.output import UnfinalizedMoEOutput
 from glm_jax._src.ops.moe.packing import BLOCK, Experts, SharedExpert, project, unpack_dense
@@ -90,7 +90,9 @@ def _decode_block(
 @jax.jit
 def _shared_expert(x: jax.Array, shared: SharedExpert) -> jax.Array:
     hidden = x.shape[1]
-    gate_up, down = (unpack_dense(as_array(blocks)) for blocks in shared)
+    gate_up, down = (unpack_dense(read_layer(blocks, x)) for blocks in shared)
+    # Or XLA would copy these weights and the router's into one matrix, for a single product.
+    x = jax.lax.optimization_barrier(x)
     return gated_mlp_reference(x, gate_up[:, :hidden], down[:hidden])
 
 
