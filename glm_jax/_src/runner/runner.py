@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+import gc
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import jax
@@ -42,6 +43,20 @@ from glm_jax._src.weights.arrays import Piece
 from glm_jax._src.weights.placement import AXIS
 
 logger = logging.getLogger(__name__)
+
+_NEVER = 1 << 30
+
+
+@contextmanager
+def _without_full_collections() -> Iterator[None]:
+    """Tracing makes objects that live on, and the collector would walk them all again and again."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, _NEVER)
+    try:
+        yield
+    finally:
+        if old != _NEVER:  # Otherwise another thread's start came first, and restores it.
+            gc.set_threshold(young, middle, old)
 
 
 class Runner:
@@ -286,6 +301,7 @@ class Runner:
             for stage in self.local_stages
         ]
 
+    @_without_full_collections()
     def _in_parallel(
         self,
         compilations: Sequence[Callable[[], jax.stages.Compiled]],
