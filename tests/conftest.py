@@ -10,6 +10,7 @@ import jax
 import pytest
 
 from glm_jax._src.core.xla_settings import set_xla_flags
+from glm_jax._src.ops import native
 
 set_xla_flags()
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -26,6 +27,8 @@ if _emulated := os.environ.get("GLM_JAX_EMULATED_MODULE"):
     _spec = importlib.util.spec_from_file_location("glm_jax._src._native", _emulated)
     sys.modules[_spec.name] = importlib.util.module_from_spec(_spec)
     _spec.loader.exec_module(sys.modules[_spec.name])
+    _sms = int(os.environ.setdefault("GLM_JAX_EMULATED_SMS", "132"))
+    native.sm_count = lambda: _sms
 
 
 def pytest_addoption(parser):
@@ -36,9 +39,8 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("slow"):
         pytest.skip("needs --slow")
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
-        from glm_jax._src.ops import native
-
-        if not (item.get_closest_marker("emulated") and native.is_emulated()):
+        can_emulate = item.get_closest_marker("emulated") and native.is_emulated()
+        if not can_emulate:
             pytest.skip("needs a GPU")
 
 

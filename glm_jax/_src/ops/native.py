@@ -33,6 +33,11 @@ def is_emulated() -> bool:
     return bool(module().is_emulated)
 
 
+def sm_count() -> int:
+    """The multiprocessors of this process's GPUs, which are all of one kind."""
+    return int(jax.local_devices()[0].core_count)
+
+
 def require_cuda(what: str) -> None:
     if not has_cuda():
         raise KernelUnavailableError(

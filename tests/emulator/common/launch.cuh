@@ -1,12 +1,16 @@
 // Stands in for custom_calls/common/launch.cuh.
 #pragma once
 
+#include <cstdlib>
+#include <string>
+
 #include "common/launch_shape.h"
 #include "intrinsics.h"
 
 namespace glm {
 
-inline int SmCount() { return 132; }
+// tests/conftest.py gives it a default.
+inline int SmCount() { return std::stoi(std::getenv("GLM_JAX_EMULATED_SMS")); }
 
 template <typename... Params, typename... Args>
 cudaError_t Launch(void (*kernel)(Params...), const LaunchShape& shape, cudaStream_t,

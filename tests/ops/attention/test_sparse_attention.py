@@ -49,7 +49,7 @@ def test_unselected_rows_full_of_nan_stay_out_at_tile_edges(stored):
 @pytest.mark.emulated
 @FORMATS
 def test_one_run_of_several_tiles_rescales_its_sums(stored, monkeypatch):
-    monkeypatch.setattr("glm_jax._src.ops.attention.sparse_attention._RESIDENT_BLOCKS", 1)
+    monkeypatch.setattr("glm_jax._src.ops.native.sm_count", lambda: 1)
     check(stored, heads=20, topk=300, lengths=[300, 129], sharpness=8)
 
 

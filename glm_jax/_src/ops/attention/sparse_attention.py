@@ -6,6 +6,7 @@ import numpy as np
 from jax import lax
 
 from glm_jax._src.core.model_config import PAGE_SIZE
+from glm_jax._src.ops import native
 from glm_jax._src.ops.attention.cache import decode_rows
 from glm_jax._src.ops.custom_call import cuda_call
 from glm_jax._src.ops.layer_slice import Operand, gather
@@ -17,8 +18,6 @@ _KEY_TILE = 128
 _KERNEL_LATENT = 512
 KERNEL_HEADS = 16
 _KERNEL_KEYS = 64
-# One on each multiprocessor of the smallest supported GPU.
-_RESIDENT_BLOCKS = 132
 
 _Softmax = tuple[jax.Array, jax.Array, jax.Array]
 
@@ -36,11 +35,11 @@ def sparse_attention_cuda(
 def partial_results(tokens: int, heads: int, topk: int) -> list[jax.ShapeDtypeStruct]:
     """The kernel's outputs and log-sums for each run of a selection.
 
-    With few tokens, selections are cut into runs until the blocks fill the device.
+    With few tokens, selections are cut into runs until every multiprocessor has a block.
     """
     blocks = tokens * -(-heads // KERNEL_HEADS)
     tiles = -(-topk // _KERNEL_KEYS)
-    run_tiles = -(-tiles // max(_RESIDENT_BLOCKS // blocks, 1))
+    run_tiles = -(-tiles // max(native.sm_count() // blocks, 1))
     shape = (tokens, heads, -(-tiles // run_tiles))
     return [
         jax.ShapeDtypeStruct((*shape, _KERNEL_LATENT), jnp.bfloat16),
