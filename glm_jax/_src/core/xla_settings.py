@@ -1,8 +1,10 @@
 """What XLA is told: as flags where we start jax, and with each program, for a caller's process."""
 
+import importlib.metadata
 import importlib.resources
 import mmap
 import os
+import re
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,6 +16,8 @@ _GRAPH_CONTENTS = {
     "DYNAMIC_SLICE_FUSION,COLLECTIVES",
 }
 
+_JAXLIB = tuple(map(int, re.findall(r"\d+", importlib.metadata.version("jaxlib"))[:3]))
+
 _GPU_OPTIONS: dict[str, Any] = {
     # A step is one CUDA graph, however small, and also while it is being profiled.
     "xla_gpu_graph_min_graph_size": 1,
@@ -22,8 +26,8 @@ _GPU_OPTIONS: dict[str, Any] = {
     "xla_gpu_autotune_level": 0,
     "xla_gpu_enable_triton_gemm": False,
     "xla_gpu_shard_autotuning": False,
-    # cuBLAS reads a layer's weights where they lie in their stack.
-    "xla_gpu_enable_dynamic_slice_fusion": True,
+    # cuBLAS reads a layer's weights where they lie in their stack. jax 0.10 fails to compile that.
+    "xla_gpu_enable_dynamic_slice_fusion": _JAXLIB >= (0, 11, 2),
 }
 # This pass counts a stack anew for each layer that writes to it, and tries in vain to make room.
 _OWN_PROGRAM_OPTIONS = {"xla_disable_hlo_passes": "rematerialization"}
