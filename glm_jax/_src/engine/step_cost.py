@@ -33,7 +33,7 @@ class StepCost:
     # The token counts that steps with chunks are padded to, smallest first.
     bucket_tokens: Sequence[int]
     # Those that share the indexer's work in a large step.
-    ranks: int
+    ranks: int = 1
 
     @classmethod
     def of_model(cls, model: ModelConfig, ranks: int, bucket_tokens: Sequence[int]) -> Self:

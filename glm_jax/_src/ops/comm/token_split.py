@@ -99,7 +99,7 @@ def _swap_shares(split: TokenSplit, shares: jax.Array) -> jax.Array:
 
 
 # The names by which the exchanges can be found in a jaxpr.
-EXCHANGES = frozenset(call.__name__ for call in (_gather_shares, _scatter_sum, _swap_shares))
+EXCHANGES = frozenset({"_gather_shares", "_scatter_sum", "_swap_shares"})
 
 
 def _is_alone(split: TokenSplit) -> bool:
