@@ -11,7 +11,7 @@
 
 #include "attention/kernels.h"
 #include "common/cuda_ffi.h"
-#include "linear/linear.h"
+#include "linear/linear_ffi.h"
 
 #define GLM_LAUNCH(call) \
   if (const cudaError_t status = (call)) return ::glm::ToError(status, #call)
@@ -98,7 +98,10 @@ class Chain {
     const bool many = Size(At("x"), 0) > kMaxLinearTokens / 2, indexes = Has("index_keys");
     const int first_depth = indexes ? 4 : 3, second_depth = many ? 3 : indexes ? 4 : 5;
     GLM_LAUNCH(LaunchLinear(Product("x", "down", "latent", first_depth), stream_));
-    GLM_LAUNCH(LaunchLinear(Product("latent", "query_up", "queries", second_depth), stream_));
+    LinearArgs up = Product("latent", "query_up", "queries", second_depth);
+    up.k = attributes_.query_rank;
+    if (Has("query_gains")) up.gains = Data<Bf16>(At("query_gains"));
+    GLM_LAUNCH(LaunchLinear(up, stream_));
     return ffi::Error::Success();
   }
 
@@ -175,7 +178,7 @@ class Chain {
       params.next = {Data<Bf16>(kv_up) + attributes_.nope * kLatent, Size(kv_up, 0),
                      ValueWidth() / kPieceRows, Size(kv_up, 1) / kPieceRows};
       // An eighth of the output matrix, spread evenly over the blocks that will read it.
-      params.after_next = {output.untyped_data(), int(output.element_count() / (8 * kPieceValues)),
+      params.after_next = {output.untyped_data(), int(output.size_bytes() / (8 * Upcoming::kPiece)),
                            1, 8};
     }
     GLM_LAUNCH(LaunchSparseAttention(params, Overlaps(), stream_));
@@ -189,11 +192,12 @@ class Chain {
     return ffi::Error::Success();
   }
 
-  // The leading columns of `input`, times as many rows of `matrix` as `result` has columns.
+  // `input` times as many rows of `matrix` as `result` has columns.
   LinearArgs Product(const char* input, const char* matrix, const char* result, int ring_depth) {
-    const ffi::AnyBuffer x = At(input), w = At(matrix), out = At(result);
-    return {Data<Bf16>(x), Data<Bf16>(w), Data<Bf16>(out),     Size(x, 0), Size(out, 1),
-            Size(w, 1),    Size(x, 1),    LinearOutput::kBf16, Overlaps(), ring_depth};
+    const ffi::AnyBuffer x = At(input), out = At(result);
+    LinearArgs args = DescribeLinear(x, At(matrix), out.untyped_data(), Size(out, 1), Size(x, 1));
+    args.overlap = Overlaps(), args.stages = ring_depth;
+    return args;
   }
 
   Tokens TokenBatch() const {

@@ -13,6 +13,25 @@ __device__ __forceinline__ T Load(const void* address) {
   return *static_cast<const T*>(address);
 }
 
+__device__ __forceinline__ __nv_bfloat162 AsPair(uint32_t bits) {
+  return *reinterpret_cast<const __nv_bfloat162*>(&bits);
+}
+
+__device__ __forceinline__ uint32_t AsBits(__nv_bfloat162 pair) {
+  return *reinterpret_cast<const uint32_t*>(&pair);
+}
+
+// Two BF16 copies of 2^exponent.
+constexpr uint32_t PowerOfTwoPair(int exponent) { return 0x00800080u * (127 + exponent); }
+
+// Two of four E4M3 codes with their bits in BF16's places, which is 2^-120 of their value.
+__device__ __forceinline__ uint32_t TinyEvenCodes(uint32_t codes) {
+  return (codes << 8 & 0x80008000) | (codes << 4 & 0x07f007f0);
+}
+__device__ __forceinline__ uint32_t TinyOddCodes(uint32_t codes) {
+  return (codes & 0x80008000) | (codes >> 4 & 0x07f007f0);
+}
+
 __device__ __forceinline__ float SwiGlu(float gate, float up) {
   return __fdividef(gate, 1.0f + __expf(-gate)) * up;
 }

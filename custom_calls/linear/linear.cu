@@ -6,16 +6,14 @@
 #include "common/device.cuh"
 #include "common/launch.cuh"
 #include "linear/linear.h"
+#include "linear/stage.cuh"
 
 namespace glm {
 namespace {
 
-// This many warps multiply, and as many more copy: issuing a copy stalls while memory is busy.
-constexpr int kWarps = 4;
+using namespace linear;
+
 constexpr int kThreads = 2 * kWarps * 32;
-// Columns of a stage, in which the block's rows of weights come first and then the tokens.
-constexpr int kStep = 256;
-constexpr int kRowBytes = kStep * sizeof(__nv_bfloat16);
 constexpr int kMaxStages = 8;
 // The next kernel starts this many steps before the end, so that its copies keep memory busy.
 constexpr int kHandOverSteps = 6;
@@ -38,42 +36,10 @@ struct Ring {
   }
 };
 
-// Rows permute their 16-byte pieces, so that ldmatrix meets no bank twice.
-__device__ __forceinline__ int PieceOffset(int row, int piece) {
-  return row * kRowBytes + (piece ^ row % 8) * 16;
-}
-
-// Copies one step's columns of `rows` rows, and pads them with zeros to `space`, which is
-// `kMostRows` or eight fewer. Each warp takes two rows of every eight. A branch for each copy would
-// cost more than the copy.
-template <int kMostRows>
-struct RowCopier {
-  const __nv_bfloat16* first;
-  int stride, depth, rows, space;
-
-  __device__ __forceinline__ void Copy(char* stage, int column) const {
-    const int warp = threadIdx.x / 32 % kWarps, lane = threadIdx.x % 32;
-    const __nv_bfloat16* from = first + warp * stride + column + lane * 8;
-    char* to[2] = {stage + PieceOffset(warp, lane), stage + PieceOffset(warp + kWarps, lane)};
-    const int filled = column + lane * 8 < depth ? rows - warp : 0;
-#pragma unroll
-    for (int row = 0; row < kMostRows; row += 8) {
-      if (row == kMostRows - 8 && row >= space) break;
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        CopyAsync16(to[i], from, row + i * kWarps < filled);
-        to[i] += 8 * kRowBytes, from += kWarps * stride;
-      }
-    }
-  }
-};
-
-template <int kRows, int kTokens>
+template <typename Weights, int kTokens>
 __device__ __forceinline__ void CopyStages(const LinearArgs& args, const Plan& plan,
                                            Barriers& barriers, char* stages) {
-  const int first_row = blockIdx.y * plan.block_rows;
-  const RowCopier<kRows> weights = {args.w + size_t(first_row) * args.k, args.k, args.k,
-                                    min(plan.block_rows, args.n - first_row), plan.block_rows};
+  const Weights weights(args, blockIdx.y * plan.block_rows, plan.block_rows);
   const RowCopier<kTokens> tokens = {args.x, args.x_stride, args.k, args.tokens, kTokens};
   // Blocks start at different columns. In step with each other, they would all ask for the same
   // tokens, and for weights a power of two apart.
@@ -98,49 +64,26 @@ __device__ __forceinline__ void CopyStages(const LinearArgs& args, const Plan& p
     char* stage = stages + ring.stage * plan.stage_bytes;
     WaitForPhase(barriers.released + ring.stage, ring.lap ^ 1);
     if (step >= early) weights.Copy(stage, column_of(step));
-    tokens.Copy(stage + plan.block_rows * kRowBytes, column_of(step));
+    tokens.Copy(stage + Weights::Bytes(plan.block_rows), column_of(step));
     ArriveAfterCopies(barriers.landed + ring.stage);
   }
 }
 
-// A warp takes a quarter of each stage's columns. Rows past the block's own give sums that no one
-// reads.
-template <int kRowTiles, int kTokenTiles>
+template <typename Weights, int kRowTiles, int kTokenTiles>
 __device__ __forceinline__ void MultiplyStages(float (&sums)[kRowTiles][kTokenTiles][4],
-                                               const Plan& plan, Barriers& barriers,
-                                               const char* stages) {
-  constexpr int kWarpPieces = kStep / 8 / kWarps;
-  const int lane = threadIdx.x % 32, first_piece = threadIdx.x / 32 * kWarpPieces;
+                                               const LinearArgs& args, const Plan& plan,
+                                               Barriers& barriers, const char* stages) {
   WaitForPreviousKernel();
   Ring ring;
 #pragma unroll 1
   for (int step = 0; step < plan.steps; ++step, ring.Advance(plan)) {
     const char* weights = stages + ring.stage * plan.stage_bytes;
-    const char* tokens = weights + plan.block_rows * kRowBytes;
+    const char* tokens = weights + Weights::Bytes(plan.block_rows);
     WaitForPhase(barriers.landed + ring.stage, ring.lap);
     if (step == plan.hand_over) LetNextKernelStart();
-#pragma unroll
-    for (int piece = 0; piece < kWarpPieces; piece += 4) {
-      uint32_t x[kTokenTiles][4];
-#pragma unroll
-      for (int j = 0; j < kTokenTiles; ++j) {
-        LoadMatrices(x[j], tokens + j * 8 * kRowBytes +
-                               PieceOffset(lane % 8, first_piece + piece + lane / 8));
-      }
-#pragma unroll
-      for (int half = 0; half < 4; half += 2) {
-#pragma unroll
-        for (int i = 0; i < kRowTiles; ++i) {
-          uint32_t w[4];
-          LoadMatrices(w, weights + i * 16 * kRowBytes +
-                              PieceOffset(lane % 16, first_piece + piece + half + lane / 16));
-#pragma unroll
-          for (int j = 0; j < kTokenTiles; ++j) MmaBf16(sums[i][j], w, x[j][half], x[j][half + 1]);
-        }
-      }
-    }
+    Weights::Multiply(sums, args, weights, tokens);
     __syncwarp();
-    if (lane == 0) Arrive(barriers.released + ring.stage);
+    if (threadIdx.x % 32 == 0) Arrive(barriers.released + ring.stage);
   }
 }
 
@@ -161,10 +104,11 @@ __device__ __forceinline__ void StorePair(const LinearArgs& args, int token, int
 }
 
 // Two blocks of a cluster may split the depth. The second then sends its sums to the first.
-template <int kRowTiles, int kTokenTiles>
+template <typename Weights, int kTokenTiles>
 __global__ void __launch_bounds__(kThreads, 2)
     LinearKernel(const LinearArgs args, const Plan plan) {
-  constexpr int kRows = 16 * kRowTiles, kTokens = 8 * kTokenTiles, kSumStride = kRows + 4;
+  constexpr int kRows = Weights::kRows, kRowTiles = kRows / 16, kTokens = 8 * kTokenTiles;
+  constexpr int kSumStride = kRows + 4;
   Barriers& barriers = *SharedMemory<Barriers>();
   float2* const inbox = reinterpret_cast<float2*>(&barriers + 1);
   char* const stages = reinterpret_cast<char*>(inbox + (gridDim.x - 1) * kTokens * kRows / 2);
@@ -183,17 +127,18 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   float* const parts = reinterpret_cast<float*>(stages);
   if (const int warp = threadIdx.x / 32, lane = threadIdx.x % 32; warp >= kWarps) {
-    CopyStages<kRows, kTokens>(args, plan, barriers, stages);
+    CopyStages<Weights, kTokens>(args, plan, barriers, stages);
   } else {
     float sums[kRowTiles][kTokenTiles][4] = {};
-    MultiplyStages(sums, plan, barriers, stages);
+    MultiplyStages<Weights>(sums, args, plan, barriers, stages);
     NamedBarrierSync(1, kWarps * 32);
 #pragma unroll
     for (int i = 0; i < kRowTiles * kTokenTiles * 4; ++i) {
       const int row_tile = i / 4 / kTokenTiles, token_tile = i / 4 % kTokenTiles;
       const int row = 16 * row_tile + i % 4 / 2 * 8 + lane / 4;
       const int token = 8 * token_tile + lane % 4 * 2 + i % 2;
-      parts[(warp * kTokens + token) * kSumStride + row] = sums[row_tile][token_tile][i % 4];
+      parts[(warp * kTokens + token) * kSumStride + row] =
+          sums[row_tile][token_tile][i % 4] * Weights::kSumScale;
     }
   }
   __syncthreads();
@@ -221,33 +166,41 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
-template <int kRowTiles, int kTokenTiles>
+template <typename Weights, int kTokenTiles>
 cudaError_t LaunchFor(const LinearArgs& args, unsigned splits, cudaStream_t stream) {
-  constexpr int kRows = 16 * kRowTiles, kTokens = 8 * kTokenTiles;
+  constexpr int kRows = Weights::kRows, kTokens = 8 * kTokenTiles;
   constexpr int kPartBytes = kWarps * kTokens * (kRows + 4) * sizeof(float);
   Plan plan;
   // Leaving half a tile empty can bring more multiprocessors to bear.
   plan.block_rows = std::clamp(RoundUp(CeilDiv(args.n, SmCount() / splits), 8), kRows - 8, kRows);
   plan.steps = CeilDiv(CeilDiv(args.k, kStep), splits);
-  plan.stage_bytes = (plan.block_rows + kTokens) * kRowBytes;
+  plan.stage_bytes = Weights::Bytes(plan.block_rows) + kTokens * kRowBytes;
   const dim3 grid(splits, CeilDiv(args.n, plan.block_rows));
   // With more blocks than multiprocessors two share one, and each covers the other's start and end.
   const int ring_bytes = (int(grid.y) > SmCount() ? 108 : 200) * 1024;
-  plan.stages = std::min({args.stages, plan.steps, kMaxStages, ring_bytes / plan.stage_bytes});
+  const int wanted_bytes = args.stages * (plan.block_rows + kTokens) * kRowBytes;
+  plan.stages =
+      std::min({std::min(wanted_bytes, ring_bytes) / plan.stage_bytes, plan.steps, kMaxStages});
   plan.hand_over = args.overlap ? 0 : std::max(plan.steps - kHandOverSteps, 0);
   const size_t inbox_bytes = (splits - 1) * kTokens * kRows * sizeof(float);
   const size_t shared =
       sizeof(Barriers) + inbox_bytes + std::max(plan.stages * plan.stage_bytes, kPartBytes);
   LaunchShape shape{grid, kThreads, shared, args.overlap, splits};
   shape.leave_shared = true;
-  return Launch(LinearKernel<kRowTiles, kTokenTiles>, shape, stream, args, plan);
+  return Launch(LinearKernel<Weights, kTokenTiles>, shape, stream, args, plan);
+}
+
+template <typename Weights>
+cudaError_t LaunchForWeights(const LinearArgs& args, unsigned splits, cudaStream_t stream) {
+  if (args.tokens <= 8) return LaunchFor<Weights, 1>(args, splits, stream);
+  if (args.tokens <= 16) return LaunchFor<Weights, 2>(args, splits, stream);
+  return LaunchFor<Weights, 4>(args, splits, stream);
 }
 
 template <int kRowTiles>
 cudaError_t LaunchForRows(const LinearArgs& args, unsigned splits, cudaStream_t stream) {
-  if (args.tokens <= 8) return LaunchFor<kRowTiles, 1>(args, splits, stream);
-  if (args.tokens <= 16) return LaunchFor<kRowTiles, 2>(args, splits, stream);
-  return LaunchFor<kRowTiles, 4>(args, splits, stream);
+  return args.fp8_rows ? LaunchForWeights<Fp8Weights<16 * kRowTiles>>(args, splits, stream)
+                       : LaunchForWeights<Bf16Weights<16 * kRowTiles>>(args, splits, stream);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// A BF16 projection of a few tokens, bound by reading its weights.
+// A projection of a few BF16 tokens, bound by reading its BF16 or FP8 weights.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -7,6 +7,8 @@
 namespace glm {
 
 inline constexpr int kMaxLinearTokens = 32;
+// A step of an FP8 row: its codes, then four float32 scales.
+inline constexpr int kLinearStep = 256, kFp8StepBytes = kLinearStep + 16;
 
 enum class LinearOutput {
   kBf16,
@@ -19,15 +21,19 @@ enum class LinearOutput {
 // `k` is a multiple of 8, and the rows of `x` are 16-byte aligned and `x_stride` values apart.
 struct LinearArgs {
   const __nv_bfloat16* x;
-  const __nv_bfloat16* w;
+  const void* w;
   void* out;
   int tokens, n, k, x_stride;
   LinearOutput output = LinearOutput::kBf16;
   // Chains with PDL: weights are fetched while the previous kernel runs; `x` and `out` wait for it.
   // Either way the next kernel may start once the previous has ended, and must wait for `out`.
   bool overlap = false;
-  // Of 256 columns each, in shared memory. Fewer let a neighbour in the chain start.
+  // Of 256 BF16 columns each, in shared memory. Fewer let a neighbour in the chain start.
   int stages = 3;
+  // If not 0, `w` is this many FP8 rows, at least `n`, as ops/fp8_matrix.py packs them.
+  int fp8_rows = 0;
+  // [k], or null. They multiply the columns of FP8 weights.
+  const __nv_bfloat16* gains = nullptr;
 };
 
 cudaError_t LaunchLinear(const LinearArgs& args, cudaStream_t stream);

@@ -11,23 +11,12 @@
 // Times kUnpackedScale or kDequantizedScale, a sum is at its true size again.
 #pragma once
 
-#include "common/ptx.cuh"
+#include "common/device.cuh"
 #include "moe/moe.h"
 
 namespace glm::moe {
 
 using Fragments = uint32_t[2][4];
-
-__device__ __forceinline__ __nv_bfloat162 AsPair(uint32_t bits) {
-  return *reinterpret_cast<const __nv_bfloat162*>(&bits);
-}
-
-__device__ __forceinline__ uint32_t AsBits(__nv_bfloat162 pair) {
-  return *reinterpret_cast<const uint32_t*>(&pair);
-}
-
-// Two BF16 copies of 2^exponent.
-constexpr uint32_t PowerOfTwoPair(int exponent) { return 0x00800080u * (127 + exponent); }
 
 __device__ __forceinline__ uint4 LanePiece(const char* block, int piece, int lane) {
   return reinterpret_cast<const uint4*>(block)[piece * 32 + lane];
@@ -91,13 +80,12 @@ struct Fp8 {
 
   static __device__ __forceinline__ void Unpack(const char* block, int tile, int half, int lane,
                                                 Fragments& a) {
-    constexpr uint32_t kSign = 0x80008000, kMagnitude = 0x07f007f0;
     const uint4 codes = LanePiece(block, tile * 2 + half, lane);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t word = i / 2 ? (i % 2 ? codes.w : codes.z) : (i % 2 ? codes.y : codes.x);
-      a[i / 2][i % 2] = (word << 8 & kSign) | (word << 4 & kMagnitude);
-      a[i / 2][2 + i % 2] = (word & kSign) | (word >> 4 & kMagnitude);
+      a[i / 2][i % 2] = TinyEvenCodes(word);
+      a[i / 2][2 + i % 2] = TinyOddCodes(word);
     }
   }
 

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 from glm_jax._src.core.errors import KernelUnavailableError
+from glm_jax._src.ops.fp8_matrix import pack_matrix
 from glm_jax._src.ops.linear import gated_mlp_cuda, interleave_rows, linear_cuda
+from glm_jax._src.weights.quantize import to_fp8_matrix
 from tests.support.experts import mlp, run_kernel, worst_row_error
 
 emulated = functools.partial(pytest.param, marks=pytest.mark.emulated)
@@ -17,7 +19,23 @@ def normal(seed, rows, columns, scale=1.0):
     return (values * scale).astype(jnp.bfloat16)
 
 
+def stored(matrix, fp8):
+    """The weights as the kernel takes them, and their values."""
+    if not fp8:
+        return matrix, matrix.astype(np.float32)
+    quantized = to_fp8_matrix(matrix)
+    # Neighbouring rows and runs of columns get different scales.
+    spread = np.random.default_rng(0).uniform(0.5, 2, quantized.scales.shape).astype(np.float32)
+    values, scales = np.asarray(quantized.values), np.asarray(quantized.scales) * spread
+    packed = jax.jit(pack_matrix)(type(quantized)(values, scales))
+    return packed, values.astype(np.float32) * scales.repeat(64, axis=1)
+
+
+FORMATS = pytest.mark.parametrize("fp8", [False, True], ids=["bfloat16", "fp8"])
+
+
 @pytest.mark.gpu
+@FORMATS
 @pytest.mark.parametrize(
     ("tokens", "n", "k"),
     [
@@ -35,9 +53,9 @@ def normal(seed, rows, columns, scale=1.0):
         (4, 38720, 6144),
     ],
 )
-def test_kernel_matches_numpy(tokens, n, k):
-    x, w = normal(0, tokens, k), normal(1, n, k)
-    expected = x.astype(np.float32) @ w.astype(np.float32).T
+def test_kernel_matches_numpy(tokens, n, k, fp8):
+    x, (w, values) = normal(0, tokens, k), stored(normal(1, n, k), fp8)
+    expected = x.astype(np.float32) @ values.T
 
     def both(x, w):
         return [linear_cuda(x, w, out_dtype=t) for t in (jnp.float32, None)]
@@ -48,17 +66,18 @@ def test_kernel_matches_numpy(tokens, n, k):
 
 
 @pytest.mark.gpu
+@FORMATS
 @pytest.mark.parametrize(
     ("tokens", "hidden", "width"), [emulated(3, 128, 192), (4, 6144, 3072), (32, 6144, 3072)]
 )
-def test_mlp_kernel_matches_numpy_and_keeps_nan_in_its_row(tokens, hidden, width):
+def test_mlp_kernel_matches_numpy_and_keeps_nan_in_its_row(tokens, hidden, width, fp8):
     x = normal(0, tokens, hidden)
     x[-1] = np.nan
     gate, up = (normal(seed, width, hidden, hidden**-0.5) for seed in (1, 2))
-    down = normal(3, hidden, width, width**-0.5)
-    run = gated_mlp_cuda
-    out = run_kernel("glm_gated_mlp", run, x, interleave_rows(gate, up), down)
-    assert worst_row_error(out[:-1], mlp(x[:-1], gate, up, down)) < 5e-3
+    gate_up, pairs = stored(np.asarray(interleave_rows(gate, up)), fp8)
+    down, down_values = stored(normal(3, hidden, width, width**-0.5), fp8)
+    out = run_kernel("glm_gated_mlp", gated_mlp_cuda, x, gate_up, down)
+    assert worst_row_error(out[:-1], mlp(x[:-1], pairs[0::2], pairs[1::2], down_values)) < 5e-3
 
 
 @pytest.mark.parametrize(

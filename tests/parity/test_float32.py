@@ -10,6 +10,7 @@ from glm_jax._src.weights.shards import Checkpoint
 from tests.support import parity
 from tests.support.checkpoints import RECIPES
 from tests.support.references import load_case
+from tests.support.runners import lazy_llm
 
 
 def cases():
@@ -30,6 +31,16 @@ def test_prompt_and_decode_match_well_past_index_topk(tmp_path, recipe, finalize
         deferring = sum(config.layer_is_moe) if finalize == "fused" else 0
         assert parity.deferred_calls(llm) == [deferring, deferring]
         parity.assert_matches(parity.decode_logprobs(llm, tokens, greedy)[greedy], expected[greedy])
+        parity.assert_matches(parity.prompt_logprobs(llm, tokens)[1:], expected[1:])
+
+
+@pytest.mark.parametrize("recipe", ["fp8-block", "compressed-mixed"])
+def test_projections_that_stay_in_fp8_match(tmp_path, recipe):
+    stored = load_case(recipe, tmp_path)
+    (tokens,), (expected,) = stored["tokens"], stored["float32"]
+    options = {"tensor_parallel_size": 4, "dense_weight_dtype": "auto", "num_speculative_tokens": 0}
+    with lazy_llm(tmp_path, **options) as llm:
+        assert np.uint8 in [stack.dtype for stack in llm._engine.ranks.runner.stages[0].weights]
         parity.assert_matches(parity.prompt_logprobs(llm, tokens)[1:], expected[1:])
 
 

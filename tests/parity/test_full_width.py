@@ -46,16 +46,16 @@ def oracle():
 
 
 @pytest.fixture(scope="module")
-def checkpoint(oracle, tmp_path_factory):
+def checkpoint(oracle, tmp_path_factory, request):
     folder = tmp_path_factory.mktemp("full-width")
-    yield make_checkpoint(folder, "modelopt-nvfp4", edit=sharpen_attention, **SIZES)
+    yield make_checkpoint(folder, request.param, edit=sharpen_attention, **SIZES)
     shutil.rmtree(folder)
 
 
 def run_engine(checkpoint, prompts, cache, chunk, ranks):
     flags = f"""-tp {ranks} --share-gpu --moe-finalize fused --kv-cache-dtype {cache}
         --max-num-batched-tokens {chunk} --max-model-len 2624 --kv-cache-tokens 8192
-        --input-file - --json --logprobs --prompt-logprobs
+        --dense-weight-dtype auto --input-file - --json --logprobs --prompt-logprobs
         --temperature 1 --seed 0 --ignore-eos --max-tokens {NEW_TOKENS}"""
     done = subprocess.run(
         [sys.executable, "-m", "glm_jax", "generate", checkpoint, *flags.split()],
@@ -90,8 +90,15 @@ def run_transformers(oracle, checkpoint, sequences, cache):
 
 # Chunks of 128 tokens defer into the fused call. Larger ones run the prefill kernels on split
 # tokens, where eight ranks also trade heads for tokens.
-@pytest.mark.parametrize(("chunk", "ranks"), [(128, 4), (1024, 4), (1024, 8)])
-@pytest.mark.parametrize("cache", ["bfloat16", "fp8"])
+@pytest.mark.parametrize(
+    ("checkpoint", "cache", "chunk", "ranks"),
+    [
+        *(("modelopt-nvfp4", c, chunk, 4) for c in ("bfloat16", "fp8") for chunk in (128, 1024)),
+        ("fp8-block", "bfloat16", 1024, 8),
+    ],
+    indirect=["checkpoint"],
+    scope="module",
+)
 def test_error_is_within_the_bound_in_chunks_and_in_decode(oracle, checkpoint, cache, chunk, ranks):
     prompts = [make_prompt(length) for length in PROMPT_LENGTHS]
     replies = run_engine(checkpoint, prompts, cache, chunk, ranks)

@@ -118,6 +118,12 @@ def test_an_updated_engine_is_a_fresh_one_on_those_weights(tmp_path, recipe, com
     check_against_fresh_engines(tmp_path, recipe, SIZES, compared, tensor_parallel_size=ranks)
 
 
+def test_so_is_one_that_quantizes_its_projections(tmp_path):
+    sizes = {**SIZES, "num_hidden_layers": 2, "first_k_dense_replace": 2}
+    options = {"tensor_parallel_size": 2, "dense_weight_dtype": "fp8"}
+    check_against_fresh_engines(tmp_path, "bf16", sizes, stacks, **options)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("recipe", FORMATS)
 def test_the_same_through_the_cuda_kernels(tmp_path, recipe):

@@ -12,6 +12,7 @@ from glm_jax._src.core.model_config import PAGE_SIZE, ModelConfig
 from glm_jax._src.model.attention import Attention
 from glm_jax._src.ops.attention.cache import TokenBatch, layer_cache_shapes
 from glm_jax._src.weights import description
+from glm_jax._src.weights.quantize import to_fp8_matrix
 from glm_jax._src.weights.store import read_unstacked
 
 TINY = ModelConfig(
@@ -67,6 +68,7 @@ class RandomSource:
     dtype: np.dtype
     ranks: int = 1
     rank: int = 0
+    in_fp8: bool = False
     tensors: dict = dataclasses.field(default_factory=dict)
 
     def _tensor(self, name, shape, mean, deviation):
@@ -81,6 +83,10 @@ class RandomSource:
         return jnp.asarray(
             whole if split is None else np.split(whole, self.ranks, split)[self.rank]
         )
+
+    def projection(self, name, shape, split=None):
+        matrix = self.matrix(name, shape, split)
+        return to_fp8_matrix(matrix) if self.in_fp8 else matrix
 
     def vector(self, name, size):
         return jnp.asarray(self._tensor(name, size, 1, 0.3).astype(np.float32))

@@ -1,4 +1,4 @@
-"""A projection by plain row-major weights."""
+"""A projection by plain row-major weights, or by packed FP8 ones."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,8 @@ from jax.typing import DTypeLike
 
 from glm_jax._src.core.errors import KernelUnavailableError
 from glm_jax._src.ops.custom_call import cuda_call
-from glm_jax._src.ops.layer_slice import Operand, as_array
+from glm_jax._src.ops.fp8_matrix import count_rows, is_fp8, plain_matrix
+from glm_jax._src.ops.layer_slice import Operand
 
 # Above this, cuBLAS is faster.
 MAX_KERNEL_TOKENS = 32
@@ -16,7 +17,7 @@ def linear_reference(x: jax.Array, w: Operand, out_dtype: DTypeLike | None = Non
     """`x` [T, K] times the transpose of `w` [N, K], summed in float32."""
     precision = jax.lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
     product = jnp.einsum(
-        "tk,nk->tn", x, as_array(w), precision=precision, preferred_element_type=jnp.float32
+        "tk,nk->tn", x, plain_matrix(w, x), precision=precision, preferred_element_type=jnp.float32
     )
     return product.astype(out_dtype or x.dtype)
 
@@ -25,11 +26,11 @@ def linear_cuda(x: jax.Array, w: Operand, out_dtype: DTypeLike | None = None) ->
     if len(x) > MAX_KERNEL_TOKENS:
         return linear_reference(x, w, out_dtype)
     require_bfloat16("a projection", x, w)
-    if w.shape[1] % 64:
+    if x.shape[1] % 64:
         raise KernelUnavailableError(
-            f"the projection kernel takes inputs in multiples of 64 a rank, not {w.shape[1]}"
+            f"the projection kernel takes inputs in multiples of 64 a rank, not {x.shape[1]}"
         )
-    result = jax.ShapeDtypeStruct((len(x), w.shape[0]), out_dtype or x.dtype)
+    result = jax.ShapeDtypeStruct((len(x), count_rows(w)), out_dtype or x.dtype)
     return cuda_call("glm_linear", [x, w], [result])[0]
 
 
@@ -42,11 +43,12 @@ def gated_mlp_cuda(x: jax.Array, gate_up: Operand, down: Operand) -> jax.Array:
     if len(x) > MAX_KERNEL_TOKENS:
         return gated_mlp_reference(x, gate_up, down)
     require_bfloat16("a dense MLP", x, gate_up, down)
-    if x.shape[1] % 64 or down.shape[1] % 64:
+    width = count_rows(gate_up) // 2
+    if x.shape[1] % 64 or width % 64:
         raise KernelUnavailableError(
-            f"the MLP kernel takes widths in multiples of 64 a rank, not {list(down.shape)}"
+            f"the MLP kernel takes widths in multiples of 64 a rank, not {[x.shape[1], width]}"
         )
-    hidden = jax.ShapeDtypeStruct((len(x), down.shape[1]), x.dtype)
+    hidden = jax.ShapeDtypeStruct((len(x), width), x.dtype)
     results = [jax.ShapeDtypeStruct(x.shape, x.dtype), hidden]
     return cuda_call("glm_gated_mlp", [x, gate_up, down], results)[0]
 
@@ -65,5 +67,5 @@ def swiglu(pairs: jax.Array) -> jax.Array:
 
 def require_bfloat16(what: str, *arrays: Operand) -> None:
     for array in arrays:
-        if array.dtype != jnp.bfloat16:
+        if array.dtype != jnp.bfloat16 and not is_fp8(array):
             raise KernelUnavailableError(f"the kernel for {what} takes bfloat16, not {array.dtype}")

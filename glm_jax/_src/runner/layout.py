@@ -9,7 +9,7 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 
-from glm_jax._src.core.engine_config import EngineConfig
+from glm_jax._src.core.engine_config import DenseWeightDtype, EngineConfig
 from glm_jax._src.core.errors import ConfigError
 from glm_jax._src.core.model_config import ModelConfig
 from glm_jax._src.model.decoder import Span
@@ -37,6 +37,7 @@ class Layout:
     ranks: int
     dtype: np.dtype
     kv_dtype: str
+    dense_dtype: DenseWeightDtype
     drafts: int
     spans: tuple[Span, ...]
 
@@ -64,17 +65,19 @@ class Layout:
             config.tensor_parallel_size,
             jnp.dtype(config.dtype),
             _kv_dtype(config, model),
+            config.dense_weight_dtype,
             drafts,
             _split_layers(model, config.pipeline_parallel_size, has_mtp=drafts > 0),
         )
 
     def source(self, rank: int, *, abstract: bool = False) -> WeightSource:
+        view = (rank, self.ranks, self.dtype, abstract, self.dense_dtype)
         if self.checkpoint is None:
-            return DummySource(self.model, rank, self.ranks, self.dtype, abstract)
-        return CheckpointSource(self.checkpoint, rank, self.ranks, self.dtype, abstract)
+            return DummySource(self.model, *view)
+        return CheckpointSource(self.checkpoint, *view)
 
     def array_source(self) -> ArraySource:
-        whole = dataclasses.replace(self, ranks=1).source(0)
+        whole = dataclasses.replace(self, ranks=1, dense_dtype="bfloat16").source(0)
         return ArraySource(self.model, whole, has_mtp=self.drafts > 0)
 
     @functools.cached_property

@@ -1,6 +1,7 @@
 """One rank's view of a checkpoint. Host memory holds one parameter's slice at a time."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,9 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from glm_jax._src.core.engine_config import DenseWeightDtype
 from glm_jax._src.core.errors import CheckpointError, ConfigError
+from glm_jax._src.ops.fp8_matrix import Fp8Matrix
 from glm_jax._src.ops.moe.stored import FP8_BLOCK, NVFP4_BLOCK, ExpertFormat, StoredExperts
-from glm_jax._src.weights import formats
+from glm_jax._src.weights import formats, quantize
 from glm_jax._src.weights.formats import Format, StoredMatrix
 from glm_jax._src.weights.shards import DTYPES, Checkpoint
 from glm_jax._src.weights.source import Split
@@ -73,6 +76,7 @@ class CheckpointSource:
     ranks: int
     dtype: np.dtype
     abstract: bool = False
+    dense_dtype: DenseWeightDtype = "bfloat16"
     prefix: str = ""
 
     def __post_init__(self) -> None:
@@ -90,13 +94,27 @@ class CheckpointSource:
     def matrix(self, name: str, shape: tuple[int, int], split: Split = None) -> jax.Array:
         stored = formats.find_matrix(self.checkpoint, self.prefix + name, shape)
         window = rank_window(self.prefix + name, shape, split, self.rank, self.ranks)
-        step = max(1, _BAND_VALUES // len(window.columns))
+        return self._load_in_bands(window, self.dtype, functools.partial(self._decode, stored))
 
-        def fill_band(out: np.ndarray, start: int) -> None:
-            band = Window(window.rows[start : start + step], window.columns)
-            self._decode(stored, band, out[start : start + step])
+    def projection(
+        self, name: str, shape: tuple[int, int], split: Split = None
+    ) -> jax.Array | Fp8Matrix:
+        stored = formats.find_matrix(self.checkpoint, self.prefix + name, shape)
+        window = rank_window(self.prefix + name, shape, split, self.rank, self.ranks)
+        # On no rank may a run of columns with one scale lie across two of the stored tiles.
+        is_aligned = len(window.columns) == shape[1] or len(window.columns) % FP8_BLOCK == 0
+        if self.dense_dtype == "bfloat16" or stored.values.dtype != "F8_E4M3" or not is_aligned:
+            matrix = self.matrix(name, shape, split)
+            return quantize.to_fp8_matrix(matrix) if self.dense_dtype == "fp8" else matrix
 
-        return self._load(window.shape, self.dtype, fill_band, range(0, len(window.rows), step))
+        def read_values(band: Window, out: np.ndarray) -> None:
+            self.checkpoint.read_window(stored.values, band.rows.start, band.columns.start, out)
+
+        runs = Window(window.rows, window.columns[::FP8_BLOCK])
+        return Fp8Matrix(
+            self._load_in_bands(window, _E4M3, read_values),
+            self._load_in_bands(runs, DTYPES["F32"], functools.partial(self._scales_at, stored)),
+        )
 
     def experts(
         self, projection: str, count: int, shape: tuple[int, int], split: Split
@@ -154,6 +172,16 @@ class CheckpointSource:
             for name in _PROJECTIONS
         }
         return stored.pop() if len(stored) == 1 else "dense"
+
+    def _load_in_bands(
+        self, window: Window, dtype: np.dtype, fill: Callable[[Window, np.ndarray], None]
+    ) -> jax.Array:
+        step = max(1, _BAND_VALUES // len(window.columns))
+
+        def fill_band(out: np.ndarray, start: int) -> None:
+            fill(Window(window.rows[start : start + step], window.columns), out[start:][:step])
+
+        return self._load(window.shape, dtype, fill_band, range(0, len(window.rows), step))
 
     def _load(
         self,

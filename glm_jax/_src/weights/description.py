@@ -3,6 +3,7 @@
 Nothing here reads data. A `WeightSource` supplies the tensors, and `store.py` keeps the results.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from glm_jax._src.core.model_config import ModelConfig
+from glm_jax._src.ops.fp8_matrix import Fp8Matrix, pack_matrix
 from glm_jax._src.ops.linear import interleave_rows
 from glm_jax._src.ops.moe.packing import pack_experts, pack_shared_expert
 from glm_jax._src.ops.moe.stored import StoredExperts
@@ -32,9 +34,12 @@ class Matrix(NamedTuple):
     name: str
     shape: tuple[int, int]
     split: Split = None
+    # Whether the kernel that reads it takes FP8 too.
+    may_be_fp8: bool = False
 
-    def read(self, source: WeightSource) -> jax.Array:
-        return source.matrix(self.name, self.shape, self.split)
+    def read(self, source: WeightSource) -> Any:
+        read = source.projection if self.may_be_fp8 else source.matrix
+        return read(self.name, self.shape, self.split)
 
 
 class ExpertMatrices(NamedTuple):
@@ -141,19 +146,22 @@ def attention_groups(config: ModelConfig, block: str, has_indexer: bool) -> list
     hidden, heads = config.hidden_size, config.num_attention_heads
     query_rank, latent = config.q_lora_rank, config.kv_lora_rank
     nope, rope, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
+    # The indexer's head weights are never quantized, and so neither is the matrix that they join.
+    down = functools.partial(Matrix, may_be_fp8=not has_indexer)
+    projection = functools.partial(Matrix, may_be_fp8=True)
     weights: dict[str, Weight] = {
-        "q_a": Matrix(f"{block}.q_a_proj", (query_rank, hidden)),
+        "q_a": down(f"{block}.q_a_proj", (query_rank, hidden)),
         "q_a_norm": Vector(f"{block}.q_a_layernorm.weight", query_rank),
-        "q_b": Matrix(f"{block}.q_b_proj", (heads * (nope + rope), query_rank), split=0),
-        "kv_a": Matrix(f"{block}.kv_a_proj_with_mqa", (latent + rope, hidden)),
+        "q_b": projection(f"{block}.q_b_proj", (heads * (nope + rope), query_rank), split=0),
+        "kv_a": down(f"{block}.kv_a_proj_with_mqa", (latent + rope, hidden)),
         "kv_a_norm": Vector(f"{block}.kv_a_layernorm.weight", latent),
         "kv_b": Matrix(f"{block}.kv_b_proj", (heads * (nope + value), latent), split=0),
-        "o": Matrix(f"{block}.o_proj", (hidden, heads * value), split=1),
+        "o": projection(f"{block}.o_proj", (hidden, heads * value), split=1),
     }
     if has_indexer:
         index_heads, width = config.index_n_heads, config.index_head_dim
         weights |= {
-            "index_q": Matrix(f"{block}.indexer.wq_b", (index_heads * width, query_rank)),
+            "index_q": projection(f"{block}.indexer.wq_b", (index_heads * width, query_rank)),
             "index_k": Matrix(f"{block}.indexer.wk", (width, hidden)),
             "index_weights": Matrix(f"{block}.indexer.weights_proj", (index_heads, hidden)),
             "index_k_gain": Vector(f"{block}.indexer.k_norm.weight", width),
@@ -164,7 +172,7 @@ def attention_groups(config: ModelConfig, block: str, has_indexer: bool) -> list
 
 
 def dense_mlp_groups(config: ModelConfig, block: str) -> list[Group]:
-    weights = _mlp_weights(block, config.hidden_size, config.intermediate_size)
+    weights = _mlp_weights(block, config.hidden_size, config.intermediate_size, may_be_fp8=True)
     return [Group(block, weights, _pack_dense_mlp)]
 
 
@@ -188,32 +196,49 @@ def moe_groups(config: ModelConfig, block: str) -> list[Group]:
     ]
 
 
-def _mlp_weights(block: str, hidden: int, width: int) -> dict[str, Weight]:
+def _mlp_weights(
+    block: str, hidden: int, width: int, may_be_fp8: bool = False
+) -> dict[str, Weight]:
     return {
-        "gate": Matrix(f"{block}.gate_proj", (width, hidden), split=0),
-        "up": Matrix(f"{block}.up_proj", (width, hidden), split=0),
-        "down": Matrix(f"{block}.down_proj", (hidden, width), split=1),
+        "gate": Matrix(f"{block}.gate_proj", (width, hidden), 0, may_be_fp8),
+        "up": Matrix(f"{block}.up_proj", (width, hidden), 0, may_be_fp8),
+        "down": Matrix(f"{block}.down_proj", (hidden, width), 1, may_be_fp8),
     }
 
 
-def _pack_attention(config: ModelConfig, **tensors: jax.Array) -> Arrays:
+def _pack_attention(config: ModelConfig, **tensors: Any) -> Arrays:
     """The fields of `AttentionWeights`."""
 
-    def join(*keys: str) -> jax.Array:
-        return jnp.concatenate([tensors[key] for key in keys if key in tensors])
+    def join(*keys: str) -> Any:
+        parts = _in_one_format([tensors[key] for key in keys if key in tensors])
+        return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts)
 
     kv_b, head_rows = tensors["kv_b"], config.qk_nope_head_dim + config.v_head_dim
+    query_up, gains = join("q_b", "index_q"), tensors["q_a_norm"]
+    if isinstance(query_up, Fp8Matrix):
+        queries = {"query_up": pack_matrix(query_up), "query_gains": gains.astype(kv_b.dtype)}
+    else:
+        queries = {"query_up": (query_up * gains).astype(kv_b.dtype)}
     return {
-        "down": join("q_a", "kv_a", "index_k", "index_weights"),
-        "query_up": (join("q_b", "index_q") * tensors["q_a_norm"]).astype(kv_b.dtype),
+        "down": pack_matrix(join("q_a", "kv_a", "index_k", "index_weights")),
+        **queries,
         "kv_up": kv_b.reshape(-1, head_rows, config.kv_lora_rank),
-        "output": tensors["o"],
+        "output": pack_matrix(tensors["o"]),
         "norms": join("kv_a_norm", "index_k_gain", "index_k_bias"),
     }
 
 
-def _pack_dense_mlp(config: ModelConfig, gate: jax.Array, up: jax.Array, down: jax.Array) -> Arrays:
-    return {"mlp_gate_up": interleave_rows(gate, up), "mlp_down": down}
+def _pack_dense_mlp(config: ModelConfig, gate: Any, up: Any, down: Any) -> Arrays:
+    gate_up = jax.tree.map(interleave_rows, *_in_one_format([gate, up]))
+    return {"mlp_gate_up": pack_matrix(gate_up), "mlp_down": pack_matrix(down)}
+
+
+def _in_one_format(parts: list[Any]) -> list[Any]:
+    """The parts of one matrix stay in FP8 only if all of them are."""
+    plain = [part for part in parts if not isinstance(part, Fp8Matrix)]
+    if not plain:
+        return parts
+    return [p.widened().astype(plain[0].dtype) if isinstance(p, Fp8Matrix) else p for p in parts]
 
 
 def _pack_routed_experts(

@@ -14,9 +14,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from glm_jax._src.core.engine_config import DenseWeightDtype
 from glm_jax._src.core.model_config import ModelConfig
+from glm_jax._src.ops.fp8_matrix import Fp8Matrix
 from glm_jax._src.ops.moe.stored import FP8_BLOCK, NVFP4_BLOCK, StoredExperts
 from glm_jax._src.weights.checkpoint import Window, format_for_slice, rank_window
+from glm_jax._src.weights.quantize import to_fp8_matrix
 from glm_jax._src.weights.source import Split
 
 _Kind = Literal["uniform", "fp4_pairs", "fp4_scales"]
@@ -37,6 +40,7 @@ class DummySource:
     ranks: int
     dtype: np.dtype
     abstract: bool = False
+    dense_dtype: DenseWeightDtype = "bfloat16"
     prefix: str = ""
 
     def __post_init__(self) -> None:
@@ -53,6 +57,14 @@ class DummySource:
         name = self.prefix + name
         window = rank_window(name, shape, split, self.rank, self.ranks)
         return self._draw(name, (), shape, window, self.dtype, self._deviation(name, shape))
+
+    def projection(
+        self, name: str, shape: tuple[int, int], split: Split = None
+    ) -> jax.Array | Fp8Matrix:
+        # Published checkpoints with FP8 experts have FP8 projections too.
+        dtype = self.config.expert_format if self.dense_dtype == "auto" else self.dense_dtype
+        matrix = self.matrix(name, shape, split)
+        return to_fp8_matrix(matrix) if dtype == "fp8" else matrix
 
     def experts(
         self, projection: str, count: int, shape: tuple[int, int], split: Split

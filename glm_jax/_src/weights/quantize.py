@@ -1,8 +1,9 @@
-"""Quantizes an expert's matrix on the device, to the same bits as `writer.py` does on the host."""
+"""Quantizes a matrix on the device, to the same bits as `writer.py` does on the host."""
 
 import jax
 import jax.numpy as jnp
 
+from glm_jax._src.ops.fp8_matrix import Fp8Matrix
 from glm_jax._src.ops.moe.stored import FP8_BLOCK, NVFP4_BLOCK
 from glm_jax._src.weights.formats import FP8_TILE
 
@@ -45,6 +46,16 @@ def fp8_scales(matrix: jax.Array) -> jax.Array:
 def to_fp8(part: jax.Array, scales: jax.Array) -> jax.Array:
     scaled = _divide(part.astype(jnp.float32), _spread(scales, FP8_BLOCK))
     return _round_to_e4m3(scaled).astype(jnp.float8_e4m3fn)
+
+
+@jax.jit
+def to_fp8_matrix(part: jax.Array) -> Fp8Matrix:
+    """In the published tiles, counted from the corner of this rank's `part`."""
+    rows, columns = part.shape
+    padded = jnp.pad(part, ((0, -rows % FP8_BLOCK), (0, -columns % FP8_BLOCK)))
+    scales = fp8_scales(padded)
+    values = to_fp8(padded, scales)[:rows, :columns]
+    return Fp8Matrix(values, scales.repeat(FP8_BLOCK, axis=0)[:rows])
 
 
 def _spread(scales: jax.Array, times: int) -> jax.Array:

@@ -33,6 +33,7 @@ class _Kind(NamedTuple):
     config: ModelConfig
     splits: tuple[tuple[str, Split], ...]
     expert_format: ExpertFormat | None
+    fp8_keys: frozenset[str]
     ranks: int
     dtype: np.dtype
     mesh: Mesh
@@ -58,6 +59,7 @@ class Rewriter:
             self._store.config,
             tuple(splits.items()),
             format_of(own["expert_down"]) if group.has_experts else None,
+            self._store.fp8_keys[number],
             self._ranks,
             self._dtype,
             self._mesh,
@@ -134,7 +136,7 @@ def _rewrite_rank(
     kind: _Kind, stacks: Arrays, numbers: jax.Array, tensors: Arrays, scales: Arrays
 ) -> Arrays:
     """`numbers` holds the expert, each stack's layer, and whether each tensor is given."""
-    stored = {key: _as_stored(kind, x, scales.get(key)) for key, x in tensors.items()}
+    stored = {key: _as_stored(kind, key, x, scales.get(key)) for key, x in tensors.items()}
     packed = kind.pack(kind.config, **stored)
     # Packing only moves values about. So packing marks in their place shows where each one lands.
     marks = {
@@ -151,8 +153,10 @@ def _rewrite_rank(
     return written
 
 
-def _as_stored(kind: _Kind, x: jax.Array, scale: Any) -> jax.Array | StoredExperts:
+def _as_stored(kind: _Kind, key: str, x: jax.Array, scale: Any) -> Any:
     """As a `WeightSource` would hand it over."""
+    if key in kind.fp8_keys:
+        return quantize.to_fp8_matrix(x.astype(kind.dtype))
     if kind.expert_format is None:
         return x.astype(jnp.float32 if x.ndim == 1 else kind.dtype)
     if kind.expert_format == "nvfp4":

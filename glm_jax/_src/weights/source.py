@@ -5,6 +5,7 @@ from typing import Literal, Protocol
 import jax
 import numpy as np
 
+from glm_jax._src.ops.fp8_matrix import Fp8Matrix
 from glm_jax._src.ops.moe.stored import StoredExperts
 
 # The axis of an [out, in] matrix that is cut into one equal run a rank. None keeps it whole.
@@ -27,6 +28,11 @@ class WeightSource(Protocol):
 
     def matrix(self, name: str, shape: tuple[int, int], split: Split = None) -> jax.Array:
         """The module `name` (no `.weight`), in any stored format, decoded to `dtype`."""
+
+    def projection(
+        self, name: str, shape: tuple[int, int], split: Split = None
+    ) -> jax.Array | Fp8Matrix:
+        """As `matrix`, or in FP8 where `--dense-weight-dtype` has it so."""
 
     def vector(self, name: str, size: int) -> jax.Array:
         """The tensor `name` (in full, such as `k_norm.bias`), as float32."""

@@ -16,6 +16,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from glm_jax._src.core.model_config import ModelConfig
 from glm_jax._src.core.xla_settings import compiler_options
+from glm_jax._src.ops.fp8_matrix import Fp8Matrix
 from glm_jax._src.ops.layer_slice import LayerSlice, Operand
 from glm_jax._src.weights.description import Arrays, Group
 from glm_jax._src.weights.placement import (
@@ -48,8 +49,11 @@ class WeightStore:
         self.config, self.groups = config, list(groups)
         # For each group, by the name of its packed array.
         self.places: list[dict[str, Place]] = []
+        # For each group, the weights that are read in FP8.
+        self.fp8_keys: list[frozenset[str]] = []
         layers: dict[tuple[str, jax.ShapeDtypeStruct], int] = {}
         for group, tensors in zip(groups, jax.eval_shape(lambda: _read_all(groups, abstract))):
+            self.fp8_keys.append(frozenset(k for k in tensors if isinstance(tensors[k], Fp8Matrix)))
             self.places.append({})
             for key in _pack.eval_shape(group.pack, config, tensors).items():
                 layers[key] = layers.get(key, 0) + 1

@@ -41,8 +41,8 @@ FORMATS = pytest.mark.parametrize("kv_dtype", ["fp8", "bfloat16"])
 
 
 @functools.cache
-def layer_of(config):
-    return make_attention(config, RandomSource(np.dtype(jnp.bfloat16)), has_indexer=True)
+def layer_of(config, has_indexer=True, in_fp8=False):
+    return make_attention(config, RandomSource(np.dtype(jnp.bfloat16), in_fp8=in_fp8), has_indexer)
 
 
 @functools.cache
@@ -184,6 +184,27 @@ def test_two_ranks_that_split_the_tokens_select_and_attend_as_one_does(head_tile
     actual = run_split(jax.tree.map(lambda *arrays: np.concatenate(arrays), *halves))
     jax.tree.map(np.testing.assert_array_equal, actual[1:], (cache, topk_indices))
     assert_rows_close(actual[0], out, 0.008)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("config", "count"),
+    [*(pytest.param(SMALL, n, marks=pytest.mark.emulated) for n in (3, 34)), (REAL_RANK, 28)],
+)
+@pytest.mark.parametrize("has_indexer", [False, True])
+def test_fp8_projections_match_the_reference_on_the_same_weights(config, count, has_indexer):
+    """Both skip the indexer, whose rows come last in `query_up`."""
+    runs, table = [(0, 20, count)], shuffled_page_table(1, 1)
+    tokens, before = token_batch(runs, table), cache_before(config, runs, table, "bfloat16")
+    x = np.random.default_rng(1).standard_normal((count, config.hidden_size)).astype(jnp.bfloat16)
+    positions = np.arange(config.index_topk)
+    seen = np.where(positions <= tokens.positions[:, None], 64 * table[0, 0] + positions, -1)
+    layer = layer_of(config, has_indexer, in_fp8=True)
+    assert layer.weights.query_up.dtype == np.uint8
+    actual, expected = (
+        run_layer(layer, x, before, tokens, seen, kernels)[0] for kernels in (PORTABLE, REFERENCE)
+    )
+    assert_rows_close(actual, expected, 0.02)
 
 
 @pytest.mark.gpu

@@ -13,7 +13,8 @@ from glm_jax._src.core.model_config import ModelConfig
 from glm_jax._src.ops.attention.cache import LayerCache, TokenBatch
 from glm_jax._src.ops.attention.weights import AttentionWeights
 from glm_jax._src.ops.comm.token_split import TokenSplit
-from glm_jax._src.ops.layer_slice import Operand, as_array, read_layer
+from glm_jax._src.ops.fp8_matrix import plain_matrix
+from glm_jax._src.ops.layer_slice import Operand, read_layer
 
 BlockOutput = tuple[jax.Array, LayerCache, jax.Array]
 
@@ -92,12 +93,19 @@ def attention_block(
 
 
 def project_down(x: jax.Array, weights: AttentionWeights) -> jax.Array:
-    return product("tk,nk->tn", x, as_array(weights.down))
+    return product("tk,nk->tn", x, plain_matrix(weights.down, x))
+
+
+def project_queries(latent: jax.Array, weights: AttentionWeights, config: ModelConfig) -> jax.Array:
+    """From the result of `project_down`. The query norm's factor is still to be applied."""
+    x = latent[:, : config.q_lora_rank]
+    return product("tk,nk->tn", x, plain_matrix(weights.query_up, x, weights.query_gains))
 
 
 def project_output(values: jax.Array, weights: AttentionWeights) -> jax.Array:
     # On one rank XLA would have cuBLAS add the residual too, and round otherwise than on several.
-    return jax.lax.optimization_barrier(product("tk,nk->tn", values, as_array(weights.output)))
+    partial = product("tk,nk->tn", values, plain_matrix(weights.output, values))
+    return jax.lax.optimization_barrier(partial)
 
 
 def product(spec: str, x: jax.Array, weights: jax.Array) -> jax.Array:

@@ -15,16 +15,16 @@ from glm_jax._src.ops.attention.block import (
     IndexQueries,
     Prepared,
     Queries,
-    product,
     project_down,
     project_output,
+    project_queries,
 )
 from glm_jax._src.ops.attention.cache import LayerCache, TokenBatch
 from glm_jax._src.ops.attention.rope import turns_per_position
 from glm_jax._src.ops.attention.sparse_attention import KERNEL_HEADS, partial_results
 from glm_jax._src.ops.attention.weights import INDEX_KEY_NORM_EPS, AttentionWeights
 from glm_jax._src.ops.custom_call import cuda_call
-from glm_jax._src.ops.layer_slice import Operand, as_array
+from glm_jax._src.ops.layer_slice import Operand
 from glm_jax._src.ops.linear import MAX_KERNEL_TOKENS, require_bfloat16
 
 _FIXED_SIZES = {
@@ -88,6 +88,8 @@ def chain(
         stages = f"project {stages} output"
         operands |= {"x": x, "down": weights.down, "query_up": weights.query_up}
         operands["output"] = weights.output
+        if weights.query_gains is not None:
+            operands["query_gains"] = weights.query_gains
         results |= _projection_results(config, heads, count, indexes)
         results["partial"] = _bfloat16(*x.shape)
     else:
@@ -216,8 +218,7 @@ def _prepare_buffers(
 def _projections(
     latent: jax.Array, weights: AttentionWeights, config: ModelConfig
 ) -> dict[str, Operand]:
-    queries = product("tk,nk->tn", latent[:, : config.q_lora_rank], as_array(weights.query_up))
-    return {"latent": latent, "queries": queries}
+    return {"latent": latent, "queries": project_queries(latent, weights, config)}
 
 
 def _projection_results(config: ModelConfig, heads: int, tokens: int, indexes: bool) -> _Shapes:

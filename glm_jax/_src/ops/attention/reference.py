@@ -16,6 +16,7 @@ from glm_jax._src.ops.attention.block import (
     Prepared,
     Queries,
     product,
+    project_queries,
 )
 from glm_jax._src.ops.attention.cache import LayerCache, TokenBatch, write_rows
 from glm_jax._src.ops.attention.indexer import select_rows
@@ -38,9 +39,9 @@ def prepare(
     count, heads = len(down), len(kv_up)
     latent, nope, rope = config.kv_lora_rank, config.qk_nope_head_dim, config.qk_rope_head_dim
 
+    queries = project_queries(down, weights, config)
     query_latent, down = jnp.split(down.astype(jnp.float32), [config.q_lora_rank], 1)
     key_latent, rotary_key, index_inputs = jnp.split(down, [latent, latent + rope], 1)
-    queries = product("tk,nk->tn", query_latent, as_array(weights.query_up))
     queries *= _inverse_rms(query_latent, config.rms_norm_eps)
     queries, index_queries = jnp.split(queries, [heads * (nope + rope)], 1)
     angles = rope_angles(tokens.positions, rope, config.rope_theta)

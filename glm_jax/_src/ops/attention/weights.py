@@ -8,7 +8,10 @@ INDEX_KEY_NORM_EPS = 1e-6
 
 
 class AttentionWeights(NamedTuple):
-    """Matrices are [out, in]. Parts in brackets exist only in a layer with an indexer."""
+    """Matrices are [out, in], or packed FP8 but for `kv_up`.
+
+    Parts in brackets exist only in a layer with an indexer.
+    """
 
     # q_a_proj, kv_a_proj_with_mqa, (wk, weights_proj), stacked.
     down: Operand
@@ -20,3 +23,5 @@ class AttentionWeights(NamedTuple):
     output: Operand
     # Float32: kv_a_layernorm's weight, (k_norm's weight, k_norm's bias).
     norms: Operand
+    # q_a_layernorm's weight, where `query_up` is FP8 and so has not been multiplied by it.
+    query_gains: Operand | None = None

@@ -37,7 +37,7 @@ class Deviation(NamedTuple):
 def block_checks(layout: Layout) -> dict[str, Callable[[], dict[str, Deviation]]]:
     """Each check runs on the default device, and gives a deviation for each of its results."""
     model = layout.model
-    source = DummySource(model, 0, layout.ranks, jnp.dtype(jnp.bfloat16))
+    source = DummySource(model, 0, layout.ranks, jnp.dtype(jnp.bfloat16), False, layout.dense_dtype)
     checks: dict[str, Callable[[], dict[str, Deviation]]] = {
         "projection": functools.partial(_projection, source)
     }
