@@ -87,7 +87,7 @@ __global__ __launch_bounds__(kThreads,
   }
 }
 
-cudaError_t LaunchDecode(DecodeArgs args, cudaStream_t stream) {
+cudaError_t LaunchDecode(DecodeArgs args, int sms, cudaStream_t stream) {
   args.shared_groups = Divisor(2 * args.shared.width / kBlock);
   args.routed_groups = Divisor(2 * args.problem.routed.width / kBlock);
   args.down_groups = Divisor(CeilDiv(args.problem.sizes.hidden, kParts * kBlock));
@@ -95,7 +95,7 @@ cudaError_t LaunchDecode(DecodeArgs args, cudaStream_t stream) {
   const Sizes& sizes = args.problem.sizes;
   const int tiles = std::min(sizes.experts, sizes.tokens * sizes.top_k) + sizes.tokens / 8 + 1;
   const int groups = std::max(2 * args.problem.routed.width, sizes.hidden / kParts) / kBlock;
-  LaunchShape shape{dim3(std::min(SmCount(), tiles * groups)), kThreads, sizeof(Shared)};
+  LaunchShape shape{dim3(std::min(sms, tiles * groups)), kThreads, sizeof(Shared)};
   shape.overlap = true;
   return ForFormat(args.problem.format, [&](auto format) {
     return Launch(DecodeKernel<decltype(format)>, shape, stream, args);
@@ -108,12 +108,13 @@ cudaError_t LaunchDecodeBlock(const Problem& problem, const __nv_bfloat16* route
                               const Selection& selection, const ExpertSet& shared,
                               cudaStream_t stream) {
   if (cudaError_t status = LaunchRouting(problem, router, selection, stream)) return status;
-  return LaunchDecode({problem, selection.ids, shared}, stream);
+  return LaunchDecode({problem, selection.ids, shared}, SmCount(), stream);
 }
 
-cudaError_t LaunchDecodeExperts(const Problem& problem, const int* ids, cudaStream_t stream) {
+cudaError_t LaunchDecodeExperts(const Problem& problem, const int* ids, int max_sms,
+                                cudaStream_t stream) {
   if (cudaError_t status = LaunchPrepare(problem, stream)) return status;
-  return LaunchDecode({problem, ids}, stream);
+  return LaunchDecode({problem, ids}, std::min(SmCount(), max_sms), stream);
 }
 
 }  // namespace glm::moe

@@ -83,7 +83,9 @@ cudaError_t LaunchDecodeBlock(const Problem& problem, const __nv_bfloat16* route
                               cudaStream_t stream);
 
 // The routed experts alone, for given `ids` [tokens, top_k]. An id out of range means no route.
-cudaError_t LaunchDecodeExperts(const Problem& problem, const int* ids, cudaStream_t stream);
+// With fewer multiprocessors, each bears the load that it would have beside faster memory.
+cudaError_t LaunchDecodeExperts(const Problem& problem, const int* ids, int max_sms,
+                                cudaStream_t stream);
 cudaError_t LaunchPrefillExperts(const Problem& problem, const int* ids, cudaStream_t stream);
 
 }  // namespace glm::moe

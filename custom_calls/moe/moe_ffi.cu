@@ -80,7 +80,8 @@ ffi::Error Select(cudaStream_t stream, ffi::BufferR2<ffi::F32> logits, Floats bi
 
 ffi::Error RoutedExperts(cudaStream_t stream, Matrix x, Ints ids, Packed gate_up, Packed down,
                          Floats scales, ffi::Result<Matrix> rows, ffi::Result<RouteMap> route_map,
-                         ffi::Result<Matrix> activations, ffi::Result<Ints> scratch) {
+                         ffi::Result<Matrix> activations, ffi::Result<Ints> scratch,
+                         int32_t max_sms) {
   Problem problem;
   if (ffi::Error error =
           Describe(x, gate_up, down, scales, *rows, *route_map, *activations, *scratch, problem);
@@ -88,9 +89,11 @@ ffi::Error RoutedExperts(cudaStream_t stream, Matrix x, Ints ids, Packed gate_up
     return error;
   }
   GLM_REQUIRE(HasShape(ids, {problem.sizes.tokens, problem.sizes.top_k}), "ids are [T, top_k]");
-  const auto launch =
-      problem.sizes.tokens <= kMaxDecodeTokens ? LaunchDecodeExperts : LaunchPrefillExperts;
-  return ToError(launch(problem, ids.typed_data(), stream), "routed experts");
+  GLM_REQUIRE(max_sms >= 1, "the experts need a multiprocessor");
+  const cudaError_t status = problem.sizes.tokens <= kMaxDecodeTokens
+                                 ? LaunchDecodeExperts(problem, ids.typed_data(), max_sms, stream)
+                                 : LaunchPrefillExperts(problem, ids.typed_data(), stream);
+  return ToError(status, "routed experts");
 }
 
 ffi::Error DecodeBlock(cudaStream_t stream, Matrix x, Flags valid, Bf16s router, Floats bias,
@@ -152,7 +155,8 @@ GLM_CUDA_HANDLER("glm_routed_experts", RoutedExperts,
                      .Ret<Matrix>()    // rows
                      .Ret<RouteMap>()  // route_map
                      .Ret<Matrix>()    // activations
-                     .Ret<Ints>());    // scratch
+                     .Ret<Ints>()      // scratch
+                     .Attr<int32_t>("max_sms"));
 
 GLM_CUDA_HANDLER("glm_moe_decode", DecodeBlock,
                  ffi::Ffi::Bind()

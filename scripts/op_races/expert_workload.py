@@ -74,11 +74,11 @@ def plain_jax(x: jax.Array, ids: jax.Array, stored: tuple[Matrix, Matrix, Matrix
     return project(hidden.astype(x.dtype), stored[2]).astype(x.dtype)
 
 
-def time_kernel(layers: list[Layer], calls: list[Call]) -> float:
+def time_kernel(layers: list[Layer], calls: list[Call], max_sms: int | None = None) -> float:
     """Checks the last four tokens of the first call, then times grouping and both GEMMs."""
 
     def kernel(x: jax.Array, ids: jax.Array, experts: Experts) -> tuple[jax.Array, jax.Array]:
-        return routed_experts_cuda(x, ids, experts)
+        return routed_experts_cuda(x, ids, experts, max_sms)
 
     x, ids, index = calls[0]
     rows, route_map = jax.jit(kernel)(x, ids, layers[index].packed)

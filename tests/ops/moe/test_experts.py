@@ -69,6 +69,16 @@ def test_gate_and_up_keep_their_own_global_scales(kernels):
     np.testing.assert_allclose(rows, 64 * 0.5 / (1 + np.exp(-0.5)) * 2, rtol=BF16_ERROR)
 
 
+@pytest.mark.gpu
+@pytest.mark.emulated
+def test_fewer_multiprocessors_give_the_same_bits():
+    experts = pack_experts(*random_experts("nvfp4", 5, 128, 64, jnp.bfloat16))
+    x, ids = tokens_and_routes(4, 128, 5, 2)
+    held = functools.partial(PORTABLE.routed_experts, max_sms=2)
+    rows = rows_by_route(*run_kernel("glm_routed_experts", held, x, ids, experts))
+    np.testing.assert_array_equal(rows, run(PORTABLE, x, ids, experts))
+
+
 def test_packing_changes_no_weight():
     stored = random_experts("nvfp4", 5, 96, 16, jnp.float32)
     experts = pack_experts(*stored)

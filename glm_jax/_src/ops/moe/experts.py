@@ -50,8 +50,9 @@ def moe_block_cuda(
 
 
 def routed_experts_cuda(
-    x: jax.Array, ids: jax.Array, experts: Experts
+    x: jax.Array, ids: jax.Array, experts: Experts, max_sms: int | None = None
 ) -> tuple[jax.Array, jax.Array]:
+    """`max_sms` holds the decode kernel to that many multiprocessors, for benchmarks."""
     _require_kernel(x, experts, ids.shape[1])
     results = (
         jax.ShapeDtypeStruct((ids.size, x.shape[1]), x.dtype),
@@ -59,7 +60,9 @@ def routed_experts_cuda(
         jax.ShapeDtypeStruct((ids.size, experts.width), x.dtype),
         _scratch(x, ids.shape[1]),
     )
-    rows, route_map, _, _ = cuda_call("glm_routed_experts", [x, ids, *experts], results)
+    rows, route_map, _, _ = cuda_call(
+        "glm_routed_experts", [x, ids, *experts], results, max_sms=np.int32(max_sms or 2**31 - 1)
+    )
     return rows, route_map
 
 
