@@ -43,7 +43,14 @@ def byte_alphabet() -> list[str]:
     ]
 
 
-_BYTE_OF = {char: bytes([byte]) for byte, char in enumerate(byte_alphabet())}
+class _ByteTable(dict[int, str]):
+    """For `str.translate`, to bytes as Latin-1. A character outside the alphabet is its UTF-8."""
+
+    def __missing__(self, code: int) -> str:
+        return chr(code).encode().decode("latin-1")
+
+
+_BYTES_OF = _ByteTable({ord(char): chr(byte) for byte, char in enumerate(byte_alphabet())})
 
 
 class Tokenizer:
@@ -165,7 +172,7 @@ class Tokenizer:
         if name is None:
             return b""
         if self._is_byte_level:
-            data = b"".join(_BYTE_OF.get(char) or char.encode() for char in name)
+            data = name.translate(_BYTES_OF).encode("latin-1")
         else:
             # Other decoders put spaces between tokens, so read this one after another.
             alone = self._backend.decode([token_id])

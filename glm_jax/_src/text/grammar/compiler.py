@@ -9,12 +9,11 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import llguidance
-from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from glm_jax._src.core.errors import RequestError
 from glm_jax._src.core.structured_outputs import StructuredOutputsParams
 from glm_jax._src.text import tags
-from glm_jax._src.text.grammar import limits, schemas
+from glm_jax._src.text.grammar import limits, schemas, shortcuts
 from glm_jax._src.text.grammar.matcher import Grammar, Vocabulary
 from glm_jax._src.text.grammar.tool_calls import CallRules
 from glm_jax._src.text.messages import normalize_tools
@@ -133,7 +132,7 @@ class GrammarCompiler:
                 if parameters is None:
                     names.append(rules.free_call(name))
                 else:
-                    names.append(rules.checked_call(name, parameters))
+                    names.append(rules.checked_call(name, shortcuts.fold_lengths(parameters)))
             except RequestError as error:
                 raise _refusal(what, str(error)) from None
             except (LookupError, TypeError, AttributeError, ValueError) as error:
@@ -200,7 +199,7 @@ def _as_lark(grammar: str) -> str:
         return grammar
     limits.require_at_most(grammar.count("::="), limits.MAX_GBNF_RULES, "GBNF rules")
     try:
-        return gbnf_to_lark(grammar)
+        return shortcuts.gbnf_as_lark(grammar)
     except Exception as error:  # The converter has no one error class for its refusals.
         raise _refusal("the grammar, read as GBNF as it has no `start:`,", str(error)) from None
 
@@ -218,7 +217,8 @@ def _json_schema(params: StructuredOutputsParams) -> dict[str, Any]:
     style: dict[str, Any] = {"whitespace_pattern": params.whitespace_pattern or _WHITESPACE}
     if params.disable_any_whitespace:
         style = {"whitespace_flexible": False}
-    return {**json.loads(limits.dump(schema, "schema")), "x-guidance": style}
+    schema = json.loads(limits.dump(schema, "schema"))
+    return {**shortcuts.fold_lengths(schema), "x-guidance": style}
 
 
 def _first_step_error(matcher: llguidance.LLMatcher, vocabulary: Vocabulary) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 
 from glm_jax._src.core.errors import GlmError, RequestError
 from glm_jax._src.core.plan import mask_words
+from glm_jax._src.text.grammar import shortcuts
 from glm_jax._src.text.tags import END_THINK
 from glm_jax._src.text.tokenizer import Tokenizer
 
@@ -44,7 +45,9 @@ class Vocabulary:
             encode=encode,
         )
         self.tokenizer = llguidance.LLTokenizer(
-            llguidance.TokenizerWrapper(source), eos_token=self.eos_token_ids
+            llguidance.TokenizerWrapper(source),
+            eos_token=self.eos_token_ids,
+            slices=shortcuts.SLICES,
         )
 
     def mask_without(self, token_ids: Iterable[int]) -> np.ndarray:
