@@ -79,8 +79,9 @@ def test_echo_scores_every_prompt_token_even_from_the_cache(server, stream):
     assert scores["text_offset"] == list(range(301))
 
 
-def test_echo_with_no_new_tokens_only_scores(server):
-    reply = server.complete("aé", echo=True, logprobs=0, max_tokens=0).json()
+@pytest.mark.parametrize("min_tokens", [0, 3])
+def test_echo_with_no_new_tokens_only_scores(server, min_tokens):
+    reply = server.complete("aé", echo=True, logprobs=0, max_tokens=0, min_tokens=min_tokens).json()
     assert reply["choices"][0]["logprobs"]["tokens"] == ["a", "bytes:\\xc3", "bytes:\\xa9"]
     assert (reply["choices"][0]["text"], reply["usage"]["completion_tokens"]) == ("aé", 0)
 

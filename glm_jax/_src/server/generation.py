@@ -3,7 +3,6 @@
 import asyncio
 import collections
 import contextlib
-import dataclasses
 import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -49,7 +48,7 @@ class Generation:
         self._handles: list[RequestHandle] = []
         self._times: list[SequenceTimes] = []
         self._num_running = 0
-        self._n, self._scores_only = 1, False
+        self._n = 1
 
     def reserve(self, num_bytes: int) -> None:
         """Counts memory that the request holds until it closes. Raises if there is no room."""
@@ -63,7 +62,6 @@ class Generation:
         num_top = request.params.prompt_logprobs
         self.reserve(0 if num_top is None else num_tokens * Logprobs.row_bytes(num_top))
         self.choices, self.stream, self._n = choices, request.stream, request.n
-        self._scores_only = request.stated_max_tokens == 0
         self._times = [SequenceTimes(self._arrival) for _ in choices]
         self._num_running = len(choices)
 
@@ -150,8 +148,6 @@ class Generation:
             if delta.finish_reason in ("error", "abort"):
                 self.fail(delta.error or EngineError("The engine has been closed."))
                 continue
-            if self._scores_only:
-                delta = _without_tokens(delta)
             self._record(index, delta, now)
             self._share.add(self._backlog.put(index, delta, join=not self.stream))
             if self.stream and self._backlog.num_bytes > MAX_STREAM_BACKLOG_BYTES:
@@ -193,10 +189,3 @@ class Generation:
                 handle.abort()
                 self._metrics.finished["error" if self.failure else "abort"].inc()
         self._ticket.release()
-
-
-def _without_tokens(delta: Delta) -> Delta:
-    """For a request that only scores its prompt."""
-    return dataclasses.replace(
-        delta, token_ids=[], text="", logprobs=Logprobs(0), finish_reason="length", stop_reason=None
-    )

@@ -83,7 +83,9 @@ class CompletionBody(_ChoicesBody):
         wanted = [self.prompt_logprobs, self.logprobs if self.echo else None]
         params = self.sampling_params(
             # The default must not undercut `min_tokens`.
-            max_tokens=stated or max(self.max_tokens, self.min_tokens, 1),
+            max_tokens=max(self.max_tokens, self.min_tokens) if stated is None else stated,
+            # A request that only scores its prompt has no use for it.
+            min_tokens=min(self.min_tokens, 0) if stated == 0 else self.min_tokens,
             logprobs=self.logprobs,
             prompt_logprobs=max((n for n in wanted if n is not None), default=None),
         )
