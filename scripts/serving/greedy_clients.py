@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import json
 import random
+import socket
 import time
 from collections.abc import AsyncIterator
 from typing import Any
@@ -196,13 +197,30 @@ async def _complete(target: Target, body: dict[str, Any], num_tokens: int) -> st
     return "200"
 
 
+def _narrow_socket(address: Any) -> socket.socket:
+    """Loopback's usual buffers take megabytes: most of a small reply, and little of a large one."""
+    link = socket.socket(*address[:3])
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1460)
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+    return link
+
+
 async def _read_late(target: Target, bodies: list[dict[str, Any]]) -> str:
     """Reads once the sequences have left the queue, or after 50 s, which the server waits for."""
     before = (await read_metrics(target.session))["glm_jax:open_sequences"]
     async with contextlib.AsyncExitStack() as stack:
+        connector = aiohttp.TCPConnector(socket_factory=_narrow_socket)
+        narrow = await stack.enter_async_context(
+            aiohttp.ClientSession(
+                target.url,
+                connector=connector,
+                headers=target.session.headers,
+                timeout=target.session.timeout,
+            )
+        )
         responses = [
             await stack.enter_async_context(
-                target.session.post(COMPLETIONS, json=body | _UNREAD, raise_for_status=True)
+                narrow.post(COMPLETIONS, json=body | _UNREAD, raise_for_status=True)
             )
             for body in bodies
         ]
