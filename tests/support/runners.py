@@ -3,8 +3,6 @@
 import contextlib
 import functools
 
-import jax
-
 from glm_jax import LLM
 from glm_jax._src import distributed
 from glm_jax._src.core.engine_config import EngineConfig
@@ -18,8 +16,9 @@ _SMALL = {"dtype": "float32", "max_num_seqs": 1, "max_num_batched_tokens": 64, "
 def with_draft_logits(program, model, state, forward):
     """The whole step, with the logits of its drafts as `extra`."""
     state, output, drafts = sample_and_draft(program, model, state, forward)
-    logits = jax.lax.map(lambda states: model.head(states, program.execution), drafts.hidden)
-    return state, output._replace(extra=logits)
+    # Not in a loop of XLA's: nothing would order its exchanges against those of the step.
+    logits = model.head(drafts.hidden.reshape(-1, drafts.hidden.shape[-1]), program.execution)
+    return state, output._replace(extra=logits.reshape(*drafts.token_ids.shape, -1))
 
 
 def _start(folder, options):
