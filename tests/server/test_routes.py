@@ -2,7 +2,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from glm_jax._src.server import transport
+from glm_jax._src.server import tokenization, transport
 from tests.support.scripted_runner import logprob_of
 from tests.support.scripted_server import HELLO, events_of, wait_until
 
@@ -124,6 +124,14 @@ def test_silent_stream_gets_comments(server, monkeypatch):
         server.runner.unblocked.set()
         assert first == ": keep-alive"
         assert "data: [DONE]" in list(lines)
+
+
+def test_a_text_too_long_to_count_is_told_the_models_real_context_length(server, monkeypatch):
+    monkeypatch.setattr(tokenization, "_COUNTED_TOKENS", 0)
+    length = server.server.service.engine.max_model_len
+    response = server.http.post("/tokenize", json={"prompt": "x y " * 100_000})
+    assert response.status_code == 400
+    assert f"over {2 * length} tokens" in response.text and f"is {length} tokens" in response.text
 
 
 def test_tokenizer_routes(server):

@@ -1,6 +1,9 @@
 """vLLM's `/tokenize` and `/detokenize`, and Anthropic's count of tokens."""
 
-from glm_jax._src.core.errors import RequestError
+import contextlib
+from collections.abc import Iterator
+
+from glm_jax._src.core.errors import ContextLengthError, RequestError
 from glm_jax._src.server.body import Body, TokenIds
 from glm_jax._src.server.completions.body import ConversationBody
 from glm_jax._src.server.encoding import Json
@@ -8,6 +11,7 @@ from glm_jax._src.server.messages.body import CountTokensBody
 from glm_jax._src.server.service import Service
 
 MAX_TEXT_BYTES = 64 << 20
+_COUNTED_TOKENS = 1 << 20
 
 
 class TokenizeBody(ConversationBody):
@@ -24,10 +28,11 @@ class DetokenizeBody(Body):
 def tokenize(service: Service, body: TokenizeBody) -> Json:
     if (body.prompt is None) == ("messages" not in body.model_fields_set):
         raise RequestError("Send either `prompt` or `messages`.")
-    if body.prompt is None:
-        ids = service.render(body.conversation(), _counting_limit(service)).token_ids
-    else:
-        ids = service.encode(body.prompt, _counting_limit(service))
+    with _counting(service) as limit:
+        if body.prompt is None:
+            ids = service.render(body.conversation(), limit).token_ids
+        else:
+            ids = service.encode(body.prompt, limit)
     reply = {"count": len(ids), "max_model_len": service.engine.max_model_len, "tokens": ids}
     if body.return_token_strs:
         reply["token_strs"] = [service.engine.tokenizer.decode([i]) for i in ids]
@@ -46,10 +51,18 @@ def detokenize(service: Service, body: DetokenizeBody) -> Json:
 
 
 def count_tokens(service: Service, body: CountTokensBody) -> Json:
-    prompt = service.render(body.conversation(), _counting_limit(service))
-    return {"input_tokens": len(prompt.token_ids)}
+    with _counting(service) as limit:
+        return {"input_tokens": len(service.render(body.conversation(), limit).token_ids)}
 
 
-def _counting_limit(service: Service) -> int:
+@contextlib.contextmanager
+def _counting(service: Service) -> Iterator[int]:
     """Clients count the tokens of prompts that are too long, in order to shorten them."""
-    return max(2 * service.engine.max_model_len, 1 << 20)
+    limit = max(2 * service.engine.max_model_len, _COUNTED_TOKENS)
+    try:
+        yield limit
+    except ContextLengthError:
+        raise ContextLengthError(
+            f"The text has over {limit} tokens, the most that are counted. This model's maximum "
+            f"context length is {service.engine.max_model_len} tokens."
+        ) from None
