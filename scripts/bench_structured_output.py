@@ -50,7 +50,7 @@ FINDING = {
 }
 WRITE = {"name": "write", "parameters": {"properties": {"text": {}}, "required": ["text"]}}
 CALL_START = "<tool_call>write<arg_key>text</arg_key><arg_value>"
-# It allows most of the vocabulary in a way that llguidance has no shortcut for.
+# It allows most of the vocabulary, but not all, which is the dearest kind of mask.
 WORDS = "[a-zA-Z ]{4000}"
 
 
