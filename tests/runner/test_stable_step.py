@@ -81,6 +81,15 @@ def test_a_deep_model_traces_each_kind_of_layer_once_and_copies_no_stack(tmp_pat
     assert compiled.memory_analysis().temp_size_in_bytes < min(layer_weights, layer_keys) / 2
 
 
+def test_the_drafts_of_one_request_write_their_single_rows_without_copying_the_cache(tmp_path):
+    folder = make_checkpoint(tmp_path, mtp=True, num_hidden_layers=1)
+    options = {"kv_cache_dtype": "bfloat16", "kv_cache_tokens": 1 << 16}
+    with lazy_runner(folder, **options, num_speculative_tokens=3) as runner:
+        (stage,) = runner.stages
+        step = stage.compiled_step(runner.program(stage, runner.buckets[0]))
+        assert step.compiled.memory_analysis().temp_size_in_bytes < runner.budget.cache / 4
+
+
 def test_stacks_hold_what_packing_each_layer_alone_gives(tmp_path):
     folder = make_checkpoint(tmp_path, "modelopt-mixed", mtp=True, n_routed_experts=24)
     layout = Layout.settle(EngineConfig(str(folder), 2))

@@ -165,6 +165,9 @@ def decode_rows(stored: jax.Array, quantized: int) -> jax.Array:
 
 def write_rows(pages: Operand, slot_mapping: jax.Array, rows: jax.Array, quantized: int) -> Operand:
     """Stores `rows` [T, width] at `slot_mapping`, skipping those that are -1."""
+    if len(rows) == 1:
+        # On CPU, XLA turns a scatter of one row into a read and a write, and copies the stack.
+        slot_mapping, rows = jnp.append(slot_mapping, -1), jnp.tile(rows, (2, 1))
     # A negative index would wrap around; one past the end is dropped.
     page = jnp.where(slot_mapping >= 0, slot_mapping // PAGE_SIZE, pages.shape[0])
     stored = encode_rows(rows, quantized, pages.dtype)
