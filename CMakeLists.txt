@@ -25,6 +25,8 @@ execute_process(
 
 file(GLOB host_sources CONFIGURE_DEPENDS custom_calls/*.cc custom_calls/*/*.cc)
 file(GLOB cuda_sources CONFIGURE_DEPENDS custom_calls/*/*.cu)
+file(GLOB hopper_sources CONFIGURE_DEPENDS custom_calls/hopper/*.cu)
+list(FILTER cuda_sources EXCLUDE REGEX "custom_calls/hopper/[^/]*$")
 
 Python_add_library(_native MODULE WITH_SOABI ${host_sources})
 target_include_directories(_native PRIVATE custom_calls)
@@ -92,7 +94,13 @@ if(GLM_JAX_CUDA STREQUAL "EMULATED")
 else()
   target_sources(_native PRIVATE ${cuda_sources})
   target_compile_definitions(_native PRIVATE GLM_WITH_CUDA)
+  set(options --expt-relaxed-constexpr -Xcompiler=-O1)
   set_source_files_properties(${cuda_sources} PROPERTIES COMPILE_OPTIONS
-                              "${architectures};--expt-relaxed-constexpr;-Xcompiler=-O1")
+                              "${architectures};${options}")
+  set(hopper -gencode=arch=compute_90a,code=sm_90a)
+  if(hopper IN_LIST architectures)
+    target_sources(_native PRIVATE ${hopper_sources})
+    set_source_files_properties(${hopper_sources} PROPERTIES COMPILE_OPTIONS "${hopper};${options}")
+  endif()
   set_target_properties(_native PROPERTIES CUDA_ARCHITECTURES OFF)
 endif()

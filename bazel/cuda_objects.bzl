@@ -6,6 +6,9 @@ def cuda_objects(name, srcs, hdrs):
     """A filegroup of one object for each of `srcs`, or an empty one where there is no nvcc."""
     objects = []
     for source in srcs if NVCC else []:
+        targets = [sm for sm in ARCHITECTURES if sm == "90a" or "/hopper/" not in source]
+        if not targets:
+            continue
         objects.append(source + ".pic.o")
         native.genrule(
             name = source.replace("/", "_").replace(".", "_"),
@@ -18,6 +21,6 @@ def cuda_objects(name, srcs, hdrs):
                 "-Xcompiler=-fPIC,-fvisibility=hidden,-O1",
                 "-Icustom_calls",
                 "-isystem external/environment/include -isystem external/environment/python",
-            ] + ["-gencode=arch=compute_{0},code=sm_{0}".format(sm) for sm in ARCHITECTURES]),
+            ] + ["-gencode=arch=compute_{0},code=sm_{0}".format(sm) for sm in targets]),
         )
     native.filegroup(name = name, srcs = objects)

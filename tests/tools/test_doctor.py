@@ -183,7 +183,9 @@ def test_one_process_fails_on_a_wrong_answer_an_error_or_a_hang(
 @pytest.mark.parametrize("check", ["projection", "dense MLP", "MoE, decode", "attention, decode"])
 def test_a_model_kernel_passes_until_it_is_made_wrong(config, monkeypatch, check):
     layout = Layout.settle(dataclasses.replace(config, tensor_parallel_size=4))
-    run_check = kernel_checks.block_checks(layout)[check]
+    run_check = kernel_checks.block_checks(
+        layout, choose_kernels(layout.model, layout.ranks, layout.dtype, "gpu")
+    )[check]
     examiner = make_doctor(config)
     examiner._mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]), ("tp",))
     finding = examiner._check_kernel(check, run_check)

@@ -32,6 +32,7 @@ ENGINE_HELP = {
     "model": {
         "moe_finalize": "sum the experts inside the all-reduce kernel, or before it in XLA",
         "disable_custom_all_reduce": "use XLA's own all-reduce and norm throughout",
+        "kernels": "portable leaves out the kernels that only this kind of GPU can run",
         "dtype": "of arithmetic and caches; float32 is for checking against a reference",
         "kv_cache_dtype": "of latents and indexer keys; auto follows the checkpoint",
         "dense_weight_dtype": "of attention's projections and dense MLPs; auto keeps FP8 ones",

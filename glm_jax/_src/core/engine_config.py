@@ -10,6 +10,7 @@ MAX_SPECULATIVE_TOKENS = 5
 GIB = 2**30
 
 DenseWeightDtype = Literal["auto", "bfloat16", "fp8"]
+KernelChoice = Literal["auto", "portable"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +57,7 @@ class EngineConfig:
     aux_hidden_state_layers: tuple[int, ...] = ()
     enable_return_routed_experts: bool = False
     logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
+    kernels: KernelChoice = "auto"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "aux_hidden_state_layers", tuple(self.aux_hidden_state_layers))

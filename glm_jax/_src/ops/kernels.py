@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from glm_jax._src.core.engine_config import KernelChoice
 from glm_jax._src.core.errors import KernelUnavailableError
 from glm_jax._src.core.model_config import ModelConfig
 from glm_jax._src.ops import linear, native
@@ -53,8 +54,12 @@ PORTABLE = Kernels(
     moe_block=experts.moe_block_cuda,
 )
 
+HOPPER = dataclasses.replace(PORTABLE, name="CUDA kernels, with Hopper's own for prefill")
 
-def choose_kernels(config: ModelConfig, ranks: int, dtype: DTypeLike, platform: str) -> Kernels:
+
+def choose_kernels(
+    config: ModelConfig, ranks: int, dtype: DTypeLike, platform: str, choice: KernelChoice = "auto"
+) -> Kernels:
     """Raises KernelUnavailableError if the device calls for kernels that cannot run this model."""
     if platform != "gpu" or dtype == jnp.float32:
         return REFERENCE
@@ -72,4 +77,4 @@ def choose_kernels(config: ModelConfig, ranks: int, dtype: DTypeLike, platform: 
             raise KernelUnavailableError(
                 f"the kernels need {name} in multiples of 64 a rank, not {width // ranks}"
             )
-    return PORTABLE
+    return HOPPER if choice == "auto" and native.runs_hopper_kernels() else PORTABLE

@@ -33,6 +33,12 @@ def is_emulated() -> bool:
     return bool(module().is_emulated)
 
 
+def runs_hopper_kernels() -> bool:
+    """Whether this build holds the kernels for sm_90a, and this process's GPUs run them."""
+    built = any(name.startswith("glm_hopper_") for name, _, _ in module().handlers())
+    return built and getattr(jax.local_devices()[0], "compute_capability", None) == "9.0"
+
+
 def sm_count() -> int:
     """The multiprocessors of this process's GPUs, which are all of one kind."""
     return int(jax.local_devices()[0].core_count)

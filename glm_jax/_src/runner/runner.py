@@ -67,7 +67,9 @@ class Runner:
         self.layout = layout = Layout.settle(config)
         self.model_config = layout.model
         self.platform: str = devices.flat[0].platform
-        self.kernels = choose_kernels(layout.model, layout.ranks, layout.dtype, self.platform)
+        self.kernels = choose_kernels(
+            layout.model, layout.ranks, layout.dtype, self.platform, config.kernels
+        )
         self.budget = plan_budget(config, layout, available_bytes(config, devices))
         self.sizes = dataclasses.replace(
             self.budget.sizes, takes_masks=has_mapped_memory(self.platform)

@@ -83,13 +83,15 @@ class Examiner:
     def kernels(self) -> list[Finding]:
         layout, device = self._layout, self._devices.flat[0]
         try:
-            kernels = choose_kernels(layout.model, layout.ranks, layout.dtype, device.platform)
+            kernels = choose_kernels(
+                layout.model, layout.ranks, layout.dtype, device.platform, self._config.kernels
+            )
         except KernelUnavailableError as error:
             advice = "This model cannot run in BF16 here. --dtype float32 needs no kernels."
             return [Finding(Status.FAILED, "model kernels", str(error), advice)]
         if kernels is REFERENCE:
             return [skipped("model kernels", ON_REFERENCES)]
-        checks = kernel_checks.block_checks(self._layout)
+        checks = kernel_checks.block_checks(layout, kernels)
         with ThreadPoolExecutor(3) as pool:  # Most of the time goes to compiling the references.
             findings = list(pool.map(self._check_kernel, checks, checks.values()))
         failed = from_all_processes([finding.status is Status.FAILED for finding in findings])

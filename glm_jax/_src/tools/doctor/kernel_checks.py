@@ -13,7 +13,7 @@ from glm_jax._src.core.model_config import PAGE_SIZE
 from glm_jax._src.model.attention import Attention
 from glm_jax._src.model.mlp import DenseMLP, MoE
 from glm_jax._src.ops.attention import cache as paged_cache
-from glm_jax._src.ops.kernels import PORTABLE, REFERENCE, Kernels
+from glm_jax._src.ops.kernels import REFERENCE, Kernels
 from glm_jax._src.runner.layout import Layout
 from glm_jax._src.weights import description
 from glm_jax._src.weights.dummy import DummySource
@@ -34,24 +34,31 @@ class Deviation(NamedTuple):
     limit: float
 
 
-def block_checks(layout: Layout) -> dict[str, Callable[[], dict[str, Deviation]]]:
+def block_checks(layout: Layout, kernels: Kernels) -> dict[str, Callable[[], dict[str, Deviation]]]:
     """Each check runs on the default device, and gives a deviation for each of its results."""
     model = layout.model
-    source = DummySource(model, 0, layout.ranks, jnp.dtype(jnp.bfloat16), False, layout.dense_dtype)
+
+    def one_of(ranks: int) -> DummySource:
+        return DummySource(model, 0, ranks, jnp.dtype(jnp.bfloat16), False, layout.dense_dtype)
+
+    source = one_of(layout.ranks)
     checks: dict[str, Callable[[], dict[str, Deviation]]] = {
-        "projection": functools.partial(_projection, source)
+        "projection": functools.partial(_projection, kernels, source)
     }
     if not all(model.layer_is_moe):
-        checks["dense MLP"] = functools.partial(_dense_mlp, source)
+        checks["dense MLP"] = functools.partial(_dense_mlp, kernels, source)
     for phase, tokens in [("decode", _DECODE_TOKENS), ("prefill", _PREFILL_TOKENS)]:
+        # A split step may attend with all ranks' heads.
+        few_heads = model.num_attention_heads // layout.ranks < kernels.attention.head_tile
+        heads = one_of(1) if few_heads and phase == "prefill" else source
         checks[f"attention, {phase}"] = functools.partial(
-            _attention, source, layout.kv_dtype, tokens
+            _attention, kernels, heads, layout.kv_dtype, tokens
         )
         if any(model.layer_is_moe):
-            checks[f"MoE, {phase}"] = functools.partial(_moe, source, tokens)
+            checks[f"MoE, {phase}"] = functools.partial(_moe, kernels, source, tokens)
         if layout.drafts:
             mtp = source.scope(f"model.layers.{model.num_hidden_layers}")
-            checks[f"MTP's MoE, {phase}"] = functools.partial(_moe, mtp, tokens)
+            checks[f"MTP's MoE, {phase}"] = functools.partial(_moe, kernels, mtp, tokens)
     return checks
 
 
@@ -72,37 +79,37 @@ def _block(kind: Any, groups: list[description.Group], source: DummySource) -> A
     return kind(source.config, read_unstacked(source.config, groups, source))
 
 
-def _both(function: Callable[..., Any], *arguments: Any) -> list[Any]:
+def _both(kernels: Kernels, function: Callable[..., Any], *arguments: Any) -> list[Any]:
     """The results with the kernels, then with the references."""
     return [
-        jax.device_get(jax.jit(functools.partial(function, kernels=kernels))(*arguments))
-        for kernels in (PORTABLE, REFERENCE)
+        jax.device_get(jax.jit(functools.partial(function, kernels=each))(*arguments))
+        for each in (kernels, REFERENCE)
     ]
 
 
-def _projection(source: DummySource) -> dict[str, Deviation]:
+def _projection(kernels: Kernels, source: DummySource) -> dict[str, Deviation]:
     def run(x: jax.Array, weight: jax.Array, kernels: Kernels) -> jax.Array:
         return kernels.linear(x, weight)
 
     weights = read_unstacked(source.config, description.head_groups(source.config), source)
-    results = _both(run, _inputs(source, _DECODE_TOKENS), weights["head"])
+    results = _both(kernels, run, _inputs(source, _DECODE_TOKENS), weights["head"])
     return {"output": Deviation(_worst_row(*results), _LIMIT)}
 
 
-def _dense_mlp(source: DummySource) -> dict[str, Deviation]:
+def _dense_mlp(kernels: Kernels, source: DummySource) -> dict[str, Deviation]:
     block = _block(DenseMLP, description.dense_mlp_groups(source.config, "mlp"), source)
-    results = _both(DenseMLP.__call__, block, _inputs(source, _DECODE_TOKENS))
+    results = _both(kernels, DenseMLP.__call__, block, _inputs(source, _DECODE_TOKENS))
     return {"output": Deviation(_worst_row(*results), _LIMIT)}
 
 
-def _moe(source: DummySource, tokens: int) -> dict[str, Deviation]:
+def _moe(kernels: Kernels, source: DummySource, tokens: int) -> dict[str, Deviation]:
     def run(block: MoE, x: jax.Array, kernels: Kernels) -> Any:
         valid = jnp.ones(tokens, bool)
         output, ids = block(x, valid, defer=False, kernels=kernels)
         return output.routed, output.shared_output, ids
 
     block = _block(MoE, description.moe_groups(source.config, "mlp"), source)
-    kernel, reference = _both(run, block, _inputs(source, tokens))
+    kernel, reference = _both(kernels, run, block, _inputs(source, tokens))
     same_experts = np.all(np.sort(kernel[2]) == np.sort(reference[2]), axis=1)
     # A near tie may send one token to another expert. If all differ, all count.
     rows = same_experts | ~same_experts.any()
@@ -113,7 +120,9 @@ def _moe(source: DummySource, tokens: int) -> dict[str, Deviation]:
     }
 
 
-def _attention(source: DummySource, kv_dtype: str, count: int) -> dict[str, Deviation]:
+def _attention(
+    kernels: Kernels, source: DummySource, kv_dtype: str, count: int
+) -> dict[str, Deviation]:
     """New tokens at the end of a context of which the indexer must drop half."""
     config = source.config
     pages = -(-(2 * config.index_topk + count) // PAGE_SIZE)
@@ -129,7 +138,7 @@ def _attention(source: DummySource, kv_dtype: str, count: int) -> dict[str, Devi
     def run(block: Attention, x: jax.Array, tokens: paged_cache.TokenBatch) -> Any:
         shapes = paged_cache.layer_cache_shapes(config, pages, kv_dtype, has_indexer=True)
         cache = paged_cache.random_layer_cache(config, shapes, jax.random.key(0, impl="rbg"))
-        output, written, topk_indices = block(x, cache, tokens, None, kernels=PORTABLE)
+        output, written, topk_indices = block(x, cache, tokens, None, kernels=kernels)
         _, due, due_selection = block(x, cache, tokens, None, kernels=REFERENCE)
         # With the kernel's selection, so that near ties in the indexer do not blur this.
         due_output, _, _ = block(x, cache, tokens, topk_indices, kernels=REFERENCE)

@@ -1,0 +1,1 @@
+"""Prefill kernels that use `wgmma`, which only Hopper has."""
