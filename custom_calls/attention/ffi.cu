@@ -87,7 +87,9 @@ class Chain {
     if (stage == "attend") return Attend();
     if (stage == "values") return Values();
     GLM_REQUIRE(stage == "output", "glm_attention: unknown stage");
-    GLM_LAUNCH(LaunchLinear(Product("values", "output", "partial", 5), stream_));
+    LinearArgs output = Product("values", "output", "partial", 5);
+    output.hands_over_late = true;
+    GLM_LAUNCH(LaunchLinear(output, stream_));
     return ffi::Error::Success();
   }
 
@@ -97,7 +99,9 @@ class Chain {
     // side.
     const bool many = Size(At("x"), 0) > kMaxLinearTokens / 2, indexes = Has("index_keys");
     const int first_depth = indexes ? 4 : 3, second_depth = many ? 3 : indexes ? 4 : 5;
-    GLM_LAUNCH(LaunchLinear(Product("x", "down", "latent", first_depth), stream_));
+    LinearArgs down = Product("x", "down", "latent", first_depth);
+    down.overlap = follows_a_handler, down.hands_over_late = true;
+    GLM_LAUNCH(LaunchLinear(down, stream_));
     LinearArgs up = Product("latent", "query_up", "queries", second_depth);
     up.k = attributes_.query_rank;
     if (Has("query_gains")) up.gains = Data<Bf16>(At("query_gains"));

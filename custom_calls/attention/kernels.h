@@ -1,7 +1,7 @@
 // The kernels of the attention block, in the order in which they run, but for its projections.
 //
-// Each takes `overlap` (see LaunchShape). The first kernel of a handler never overlaps, so the
-// later ones may read weights and `Tokens` before they wait.
+// Each takes `overlap` (see LaunchShape). None starts before all that precedes its handler has
+// ended, so it may read weights and `Tokens` before it waits.
 #pragma once
 
 #include <cuda_bf16.h>

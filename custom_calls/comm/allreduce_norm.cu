@@ -51,6 +51,7 @@ LaunchShape AllReduceNormShape(const AllReduceNormOperands& operands, int sm_bud
   shape.grid = dim3(cluster, CeilDiv(operands.tokens, passes));
   shape.block = 32 * CeilDiv(warps, cluster);
   shape.cluster = cluster;
+  shape.leave_shared = true;
   return shape;
 }
 

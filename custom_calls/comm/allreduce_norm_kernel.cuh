@@ -157,6 +157,9 @@ __global__ void __launch_bounds__(kMaxBlockThreads, 1)
   Place place = {blockIdx.y, row_bytes, in_row ? column : 0};
   RowSum<kInCluster> squares;
 
+  // Nothing is touched before this wait, so calls keep the order that the protocol relies on.
+  LetNextKernelStart();
+  WaitForPreviousKernel();
   SentToken sent = SendToken<T, kRanks>(in, peers, place, in_row);
 #pragma unroll 1
   while (true) {

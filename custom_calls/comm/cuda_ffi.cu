@@ -17,7 +17,8 @@ ffi::Error AllReduceNorm(cudaStream_t stream, int32_t device, ffi::RemainingArgs
   ffi::Error error =
       DecodeAllReduceNorm(args, *normed, *new_residual, attributes, endpoint->options(), operands);
   if (error.failure()) return error;
-  const LaunchShape shape = AllReduceNormShape(operands, endpoint->sm_count());
+  LaunchShape shape = AllReduceNormShape(operands, endpoint->sm_count());
+  shape.overlap = follows_a_handler;
   return ToError(LaunchAllReduceNorm(operands, endpoint->peers(), shape, stream),
                  kAllReduceNormTarget);
 }

@@ -19,6 +19,11 @@ struct Stream {};
 using Stream = ffi::PlatformStream<cudaStream_t>;
 #endif
 
+// Whether the running handler comes after another in one custom call. Its first kernel may then
+// overlap (see LaunchShape). It lets the next kernel start only once it has waited itself, so the
+// handler's other kernels can rely on all that came before the handler.
+inline thread_local bool follows_a_handler = false;
+
 inline ffi::Error ToError(cudaError_t status, const char* what) {
   if (status == cudaSuccess) return ffi::Error::Success();
   return ffi::Error::Internal(std::string(what) + ": " + cudaGetErrorString(status));

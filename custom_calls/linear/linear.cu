@@ -181,7 +181,8 @@ cudaError_t LaunchFor(const LinearArgs& args, unsigned splits, cudaStream_t stre
   const int wanted_bytes = args.stages * (plan.block_rows + kTokens) * kRowBytes;
   plan.stages =
       std::min({std::min(wanted_bytes, ring_bytes) / plan.stage_bytes, plan.steps, kMaxStages});
-  plan.hand_over = args.overlap ? 0 : std::max(plan.steps - kHandOverSteps, 0);
+  plan.hand_over =
+      args.overlap && !args.hands_over_late ? 0 : std::max(plan.steps - kHandOverSteps, 0);
   const size_t inbox_bytes = (splits - 1) * kTokens * kRows * sizeof(float);
   const size_t shared =
       sizeof(Barriers) + inbox_bytes + std::max(plan.stages * plan.stage_bytes, kPartBytes);

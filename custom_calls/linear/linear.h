@@ -28,6 +28,8 @@ struct LinearArgs {
   // Chains with PDL: weights are fetched while the previous kernel runs; `x` and `out` wait for it.
   // Either way the next kernel may start once the previous has ended, and must wait for `out`.
   bool overlap = false;
+  // Holds the next kernel back until near the end, as it is without `overlap`.
+  bool hands_over_late = false;
   // Of 256 BF16 columns each, in shared memory. Fewer let a neighbour in the chain start.
   int stages = 3;
   // If not 0, `w` is this many FP8 rows, at least `n`, as ops/fp8_matrix.py packs them.

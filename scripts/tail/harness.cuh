@@ -99,9 +99,10 @@ class Group {
   cudaStream_t stream(int rank) const { return streams_[rank]; }
 
   // The kernel and the geometry that the XLA handler launches, given this rank's share of SMs.
-  void AllReduceNorm(int rank, const AllReduceNormOperands& operands) const {
-    CHECK_CUDA(LaunchAllReduceNorm(operands, peers(rank), AllReduceNormShape(operands, sm_budget()),
-                                   stream(rank)));
+  void AllReduceNorm(int rank, const AllReduceNormOperands& operands, bool overlap = false) const {
+    LaunchShape shape = AllReduceNormShape(operands, sm_budget());
+    shape.overlap = overlap;
+    CHECK_CUDA(LaunchAllReduceNorm(operands, peers(rank), shape, stream(rank)));
   }
 
   // One graph for each rank, of what `launch(rank)` puts on that rank's stream.

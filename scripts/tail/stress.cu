@@ -131,8 +131,11 @@ class Stress {
       for (int rank = 0; rank < kRanks; ++rank) all.push_back(ranks[rank % group_.size()]);
       const int late_rank = Between(1, 16) == 1 ? Between(0, group_.size() - 1) : -1;
       plan.delayed_calls += late_rank >= 0;
-      plan.launches.push_back([this, ranks, late_rank](int rank) {
-        rank == late_rank ? LaunchLate(rank, ranks[rank]) : group_.AllReduceNorm(rank, ranks[rank]);
+      // Only small calls start early, and not in a row: waiting blocks could crowd out a peer's.
+      const bool overlap = call % 2 && tokens <= 8;
+      plan.launches.push_back([this, ranks, late_rank, overlap](int rank) {
+        if (rank == late_rank) return LaunchLate(rank, ranks[rank]);
+        group_.AllReduceNorm(rank, ranks[rank], overlap);
       });
       // In pairs, so that a gather follows a gather too.
       if (call % 200 < 2) AddGather(plan, call == 0 ? Between(1, 200000) : Between(1, 2000));

@@ -1,11 +1,14 @@
 """How a rank computes and talks to its peers. Fixed at trace time."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from glm_jax._src.core.plan import MAX_UNSPLIT_TOKENS
+from glm_jax._src.ops.call_sequence import join_calls
 from glm_jax._src.ops.comm.all_gather import all_gather
 from glm_jax._src.ops.comm.allreduce_norm import (
     fused_allreduce_rms_norm,
@@ -14,12 +17,14 @@ from glm_jax._src.ops.comm.allreduce_norm import (
 )
 from glm_jax._src.ops.comm.token_split import UNSPLIT, TokenSplit
 from glm_jax._src.ops.comm.workspace import Workspace
-from glm_jax._src.ops.kernels import Kernels
+from glm_jax._src.ops.kernels import REFERENCE, Kernels
 from glm_jax._src.ops.layer_slice import Operand, read_layer
 from glm_jax._src.ops.moe.output import Partial, finalized
 
 # The indexer reads a request's keys once for neighbouring tokens, so those stay on one rank.
 _MIXED_TILE = 8
+
+Result = TypeVar("Result")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +45,13 @@ class Execution:
     def defers(self, tokens: int) -> bool:
         """Whether a MoE layer may leave its top-k sum to the next norm's custom call."""
         return self.fuse_finalize and tokens <= max_deferred_tokens(self.workspace)
+
+    def joined(self, function: Callable[[], Result], tokens: int) -> Result:
+        """`function()`. A small step's kernels are short, so there its custom calls overlap."""
+        if self.kernels is REFERENCE or tokens > MAX_UNSPLIT_TOKENS:
+            return function()
+        on_gpu = self.workspace is not None and self.workspace.platform == "gpu"
+        return join_calls(function, exchanges=on_gpu)
 
     def split(self, tokens: int, tokens_per_request: int | None = None) -> TokenSplit:
         """How the ranks divide a step's tokens. In a small step each takes them all."""

@@ -70,17 +70,36 @@ def lower_call(
     The rule that calls this must be registered as not cacheable, or it would not see constants.
     """
     count = len(values) - len(stacked)
-    if stacked:
-        layers = np.full(count + len(context.avals_out), -1, np.int32)
-        layers[list(stacked)] = [_constant(index) for index in values[count:]]
-        layers[count:][: len(updates)] = layers[list(updates)]
-        attributes = {**attributes, "~layers": layers}
+    layers = dict(zip(stacked, values[count:], strict=True))
+    attributes = handler_attributes(attributes, layers, count, len(context.avals_out), updates)
     if updates:
         options["operand_output_aliases"] = {place: at for at, place in enumerate(updates)}
-    # Tuples stand for arrays, which a primitive's parameters cannot be.
-    attributes = {k: np.array(v) if isinstance(v, tuple) else v for k, v in attributes.items()}
     context = context.replace(avals_in=context.avals_in[:count])
     return jax.ffi.ffi_lowering(target, **options)(context, *values[:count], **attributes)
+
+
+def handler_attributes(
+    attributes: Mapping[str, Any],
+    layers: Mapping[int, Any],
+    operands: int,
+    results: int,
+    updates: tuple[int, ...],
+) -> dict[str, Any]:
+    """As the handler takes them. `layers` has the lowered index of each stack, by its place."""
+    # Tuples stand for arrays, which a primitive's parameters cannot be.
+    lowered = {k: np.array(v) if isinstance(v, tuple) else v for k, v in attributes.items()}
+    if layers:
+        views = np.full(operands + results, -1, np.int32)
+        views[list(layers)] = [_constant(index) for index in layers.values()]
+        views[operands:][: len(updates)] = views[list(updates)]
+        lowered["~layers"] = views
+    return lowered
+
+
+def keep_even_if_unused(*arguments: Any) -> tuple[list[bool], Any]:
+    """A rule for JAX's removal of dead code."""
+    equation = arguments[-1]  # What comes before it differs between JAX versions.
+    return [True] * len(equation.invars), equation
 
 
 def _constant(value: Any) -> int:

@@ -20,7 +20,7 @@ from jax.sharding import ManualAxisType, NamedSharding, PartitionSpec
 
 from glm_jax._src.core.errors import ConfigError
 from glm_jax._src.ops.comm.workspace import Workspace
-from glm_jax._src.ops.custom_call import lower_call, split_layers
+from glm_jax._src.ops.custom_call import keep_even_if_unused, lower_call, split_layers
 from glm_jax._src.ops.layer_slice import Operand
 
 
@@ -234,11 +234,6 @@ def _rules(params: dict[str, Any], what: str) -> Rules:
     return params["rules"]
 
 
-def _keep_even_if_unused(*arguments: Any) -> tuple[list[bool], Any]:
-    equation = arguments[-1]  # What comes before it differs between JAX versions.
-    return [True] * len(equation.invars), equation
-
-
 @functools.lru_cache(maxsize=256)
 def _jitted(**params: Any) -> Callable[..., Any]:
     return jax.jit(lambda *operands: _exchange_p.bind(*operands, **params))
@@ -256,4 +251,4 @@ _exchange_p.def_impl(_run_eagerly)
 mlir.register_lowering(_exchange_p, _lower, cacheable=False)
 ad.primitive_jvps[_exchange_p] = _jvp
 batching.primitive_batchers[_exchange_p] = _batch
-partial_eval.dce_rules[_exchange_p] = _keep_even_if_unused
+partial_eval.dce_rules[_exchange_p] = keep_even_if_unused

@@ -43,13 +43,16 @@ def read_schedule(hlo_text: str) -> list[Instruction]:
             continue
         callee = re.search(r"calls=%([\w.\-]+)", line)
         body = bodies[callee[1]] if callee else ""
-        if f'custom_call_target="{TARGET}"' in line:
+        # A call may be a sequence of several. An MoE tail can only be the first of those.
+        exchanges = line.count(f'"{TARGET}"')
+        if exchanges:
             family = EXCHANGE
         elif opcode.startswith("all-reduce") or re.search(r" all-reduce(-start)?\(", body):
             family = ALL_REDUCE
         else:
             family = _NAMES.sub("", body) or name
         schedule.append(Instruction(name, family, _stages(line, body, family)))
+        schedule += [Instruction(name, EXCHANGE, "")] * (exchanges - 1)
     return schedule
 
 

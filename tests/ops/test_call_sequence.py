@@ -1,0 +1,87 @@
+"""Joined custom calls give the bits of separate ones."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from glm_jax import LLM, SamplingParams
+from glm_jax._src.model import execution
+from glm_jax._src.ops import native
+from glm_jax._src.ops.call_sequence import join_calls
+from glm_jax._src.ops.custom_call import cuda_call
+from glm_jax._src.ops.layer_slice import LayerSlice
+from glm_jax._src.ops.linear import gated_mlp_cuda, linear_cuda
+from tests.support.checkpoints import KERNEL_SIZES, make_checkpoint, make_prompt
+
+
+def targets(function, *arguments):
+    """Those of each custom call in the lowered program."""
+    text = jax.jit(function).lower(*arguments).as_text()
+    calls = [line for line in text.splitlines() if "custom_call @" in line]
+    return [re.findall(r'target = "(\w+)"', x) or re.findall(r"@(\w+)", x) for x in calls]
+
+
+def joined(function):
+    return lambda *given: join_calls(functools.partial(function, *given), exchanges=False)
+
+
+def call(name, *operands, updates=()):
+    return cuda_call(name, operands, [] if updates else [operands[0].aval], updates=updates)[0]
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x: call("c", call("b", call("a", x))), [["a", "b", "c"]]),
+        (lambda x: call("b", call("a", x), x + 1), [["a", "b"]]),
+        (lambda x: call("c", call("b", call("a", x)) + 1), [["a", "b"], ["c"]]),
+        (lambda x: call("b", call("a", x, updates=[0])), [["a", "b"]]),
+        (lambda x: call("b", call("a", x), updates=[0]), [["a"], ["b"]]),
+    ],
+)
+def test_a_run_ends_where_xla_must_step_in(monkeypatch, function, expected):
+    monkeypatch.setattr(native, "has_cuda", lambda: True)
+    assert targets(joined(function), jnp.ones(4)) == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.emulated
+def test_each_call_gets_its_own_operands_layers_and_results():
+    def block(x, stack, gate_up):
+        first = linear_cuda(x, LayerSlice(stack, np.int32(2)))
+        second = gated_mlp_cuda(first, gate_up, LayerSlice(stack, np.int32(1)))
+        return first, linear_cuda(second, LayerSlice(stack, np.int32(0)), jnp.float32)
+
+    rng = np.random.default_rng(0)
+    shapes = [(5, 128), (3, 128, 128), (256, 128)]
+    arguments = [(rng.standard_normal(shape) / 8).astype(jnp.bfloat16) for shape in shapes]
+    assert targets(joined(block), *arguments) == [["glm_linear", "glm_gated_mlp", "glm_linear"]]
+    for actual, due in zip(jax.jit(joined(block))(*arguments), jax.jit(block)(*arguments)):
+        assert np.abs(np.asarray(due, np.float32)).min() > 0
+        np.testing.assert_array_equal(actual, due)
+
+
+@pytest.mark.gpu
+def test_the_engine_gives_the_same_bits_with_a_call_a_layer(tmp_path, monkeypatch):
+    make_checkpoint(tmp_path, "modelopt-nvfp4", mtp=True, num_hidden_layers=3, **KERNEL_SIZES)
+    params = SamplingParams(temperature=1, seed=0, max_tokens=200, ignore_eos=True, logprobs=0)
+    sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 64, "kv_cache_tokens": 1024}
+
+    def run():
+        jax.clear_caches()
+        monkeypatch.setattr("glm_jax._src.runner.stage._CACHES_STEPS", ())
+        with LLM(tmp_path, tensor_parallel_size=2, single_rank=True, **sizes) as llm:
+            output = llm.generate(make_prompt(300), params)[0].outputs[0]
+            steps = llm._engine.ranks.runner.stages[0]._steps.values()
+            texts = [step.compiled.as_text() for step in steps]
+        return output, min(text.count('"glm_sequence"') for text in texts)
+
+    actual, sequences = run()
+    monkeypatch.setattr(execution, "join_calls", lambda function, exchanges: function())
+    due, none = run()
+    assert sequences >= 3 and not none
+    assert (actual.token_ids, actual.cumulative_logprob) == (due.token_ids, due.cumulative_logprob)
