@@ -77,8 +77,12 @@ class Workload:
         return seconds_per_step(self.forward, self.read, steps)
 
     def time_launch(self, steps: int) -> float:
+        """Seconds to launch a step whose batch is already packed."""
         self.admit()
-        return seconds_per_launch(self.forward, self.read, steps)
+        plan, bucket = self._random_chunks(VERIFIED_TOKENS), verify_bucket(self.requests)
+        packed = pack(plan, lay_out(plan, VERIFIED_TOKENS), bucket)
+        launch = functools.partial(self.runner.run, bucket, packed, stop_at_logits)
+        return seconds_per_launch(launch, self.read, steps)
 
     def time_iteration(self, steps: int) -> float:
         """Seconds for a whole decode step: verifying, sampling with top-p 0.95 and drafting."""
