@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from glm_jax._src.core.model_config import ModelConfig
 from glm_jax._src.core.xla_settings import compiler_options
@@ -90,6 +90,11 @@ def _spec(split: Split) -> PartitionSpec:
 def _send(x: Array, sharding: NamedSharding) -> jax.Array:
     """JAX would go by way of the host between shards of different shapes, but not from a whole."""
     source: Any = getattr(x, "sharding", None)
+    # An update sends 60,000 tensors, and `device_put` is slow even where nothing moves.
+    if source == sharding:
+        return cast(jax.Array, x)
+    if sharding.num_devices == 1 and source == SingleDeviceSharding(*sharding.device_set):
+        return jax.make_array_from_single_device_arrays(x.shape, sharding, [cast(jax.Array, x)])
     is_spread = isinstance(source, NamedSharding) and source.num_devices > 1
     if is_spread and source.shard_shape(x.shape) != sharding.shard_shape(x.shape):
         x = jax.device_put(x, NamedSharding(source.mesh, REPLICATED)).addressable_data(0)
