@@ -14,7 +14,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[2]
 HERE = Path(__file__).resolve().parent
 BUILD_DIR = ROOT / "build" / "tail"
-_EXCHANGE = ROOT / "custom_calls" / "exchange"
+_EXCHANGE = ROOT / "custom_calls" / "comm"
 _PRODUCT = [_EXCHANGE / name for name in ("allreduce_norm.cu", "all_gather.cu", "cuda_endpoint.cu")]
 
 

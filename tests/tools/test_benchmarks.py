@@ -118,3 +118,11 @@ def test_a_step_of_four_real_ranks_is_one_cuda_graph(tmp_path):
     assert (profile["graphs"], profile["iteration"]["graphs"]) == (1, 1)
     assert (profile["graph_updates"], profile["iteration"]["graph_updates"]) == (0, 0)
     assert "AllGatherKernel" in {row["kernel"] for row in profile["kernels"]}
+
+
+def test_the_tails_own_programs_find_the_products_sources(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
+    from tail import programs
+
+    assert programs.program_path("stress", tmp_path, "sm_90").name.startswith("stress-")
+    assert all(source.is_file() for source in programs._PRODUCT)
