@@ -31,7 +31,7 @@ list(FILTER cuda_sources EXCLUDE REGEX "custom_calls/hopper/[^/]*$")
 Python_add_library(_native MODULE WITH_SOABI ${host_sources})
 target_include_directories(_native PRIVATE custom_calls)
 target_include_directories(_native SYSTEM PRIVATE ${xla_include})
-target_link_libraries(_native PRIVATE pybind11::headers Threads::Threads
+target_link_libraries(_native PRIVATE pybind11::headers Threads::Threads ${CMAKE_DL_LIBS}
                                       $<$<PLATFORM_ID:Linux>:rt>)
 # XLA's headers trip these two warnings.
 target_compile_options(_native PRIVATE
@@ -82,8 +82,8 @@ find_package(CUDAToolkit REQUIRED)
 target_link_libraries(_native PRIVATE CUDA::cudart_static)
 
 if(GLM_JAX_CUDA STREQUAL "EMULATED")
-  # These kernels wait for other blocks or the host, or copy on a stream: the emulator cannot.
-  list(FILTER cuda_sources EXCLUDE REGEX "custom_calls/(comm|mailbox|offload)/[^/]*$")
+  # These kernels wait for other blocks or the host, copy on a stream or call a library.
+  list(FILTER cuda_sources EXCLUDE REGEX "custom_calls/(comm|cublas|mailbox|offload)/[^/]*$")
   set_source_files_properties(${cuda_sources} PROPERTIES
                               LANGUAGE CXX COMPILE_OPTIONS "-include;intrinsics.h")
   file(GLOB emulator_sources CONFIGURE_DEPENDS tests/emulator/*.cc)

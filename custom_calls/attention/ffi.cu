@@ -11,6 +11,7 @@
 
 #include "attention/kernels.h"
 #include "common/cuda_ffi.h"
+#include "cublas/product.h"
 #include "linear/linear_ffi.h"
 
 #define GLM_LAUNCH(call) \
@@ -89,8 +90,7 @@ class Chain {
     GLM_REQUIRE(stage == "output", "glm_attention: unknown stage");
     LinearArgs output = Product("values", "output", "partial", 5);
     output.hands_over_late = true;
-    GLM_LAUNCH(LaunchLinear(output, stream_));
-    return ffi::Error::Success();
+    return Multiply(output);
   }
 
  private:
@@ -101,11 +101,19 @@ class Chain {
     const int first_depth = indexes ? 4 : 3, second_depth = many ? 3 : indexes ? 4 : 5;
     LinearArgs down = Product("x", "down", "latent", first_depth);
     down.overlap = follows_a_handler, down.hands_over_late = true;
-    GLM_LAUNCH(LaunchLinear(down, stream_));
+    if (ffi::Error error = Multiply(down); error.failure()) return error;
     LinearArgs up = Product("latent", "query_up", "queries", second_depth);
     up.k = attributes_.query_rank;
     if (Has("query_gains")) up.gains = Data<Bf16>(At("query_gains"));
-    GLM_LAUNCH(LaunchLinear(up, stream_));
+    return Multiply(up);
+  }
+
+  ffi::Error Multiply(const LinearArgs& args) {
+    if (args.tokens > kMaxLinearTokens) {
+      has_launched_ = false;
+      return LaunchCublas(args, At("workspace"), stream_);
+    }
+    GLM_LAUNCH(LaunchLinear(args, stream_));
     return ffi::Error::Success();
   }
 
@@ -175,7 +183,7 @@ class Chain {
     params.topk_indices = Data<int>(At("topk_indices")), params.topk = Size(At("topk_indices"), 1);
     params.indices_are_ready = !Has("scores");
     params.partials = PartialsIn(At("partials"), At("log_sums"));
-    if (Has("output")) {
+    if (Has("output") && params.partials.tokens <= kMaxLinearTokens) {
       constexpr int kPieceValues = Upcoming::kPiece / sizeof(Bf16);
       constexpr int kPieceRows = kPieceValues / kLatent;
       const ffi::AnyBuffer kv_up = At("kv_up"), output = At("output");

@@ -24,6 +24,7 @@ from glm_jax._src.ops.attention.rope import turns_per_position
 from glm_jax._src.ops.attention.sparse_attention import KERNEL_HEADS, partial_results
 from glm_jax._src.ops.attention.weights import INDEX_KEY_NORM_EPS, AttentionWeights
 from glm_jax._src.ops.custom_call import cuda_call
+from glm_jax._src.ops.fp8_matrix import is_fp8
 from glm_jax._src.ops.layer_slice import Operand
 from glm_jax._src.ops.linear import MAX_KERNEL_TOKENS, require_bfloat16
 
@@ -41,6 +42,7 @@ _MIXED_GROUP = 4
 _MAX_GROUP = 8
 # Every decode step is this small. Its kernels are short, so the gaps between calls would count.
 _MAX_CHAINED_TOKENS = 128
+_CUBLAS_WORKSPACE_BYTES = 32 << 20
 
 _Shapes = dict[str, jax.ShapeDtypeStruct]
 
@@ -84,7 +86,9 @@ def chain(
     else:
         operands["topk_indices"] = topk_indices
     stages = f"prepare{' select' * indexes} attend values"
-    if projects := count <= MAX_KERNEL_TOKENS:
+    # Beyond our own kernel's tokens the handler calls cuBLAS. XLA must widen FP8 weights for that.
+    in_fp8 = any(map(is_fp8, (weights.down, weights.query_up, weights.output)))
+    if projects := count <= MAX_KERNEL_TOKENS or not in_fp8:
         stages = f"project {stages} output"
         operands |= {"x": x, "down": weights.down, "query_up": weights.query_up}
         operands["output"] = weights.output
@@ -92,6 +96,8 @@ def chain(
             operands["query_gains"] = weights.query_gains
         results |= _projection_results(config, heads, count, indexes)
         results["partial"] = _bfloat16(*x.shape)
+        if count > MAX_KERNEL_TOKENS:
+            results["workspace"] = jax.ShapeDtypeStruct((_CUBLAS_WORKSPACE_BYTES,), jnp.uint8)
     else:
         operands |= _projections(project_down(x, weights), weights, config)
     buffers = _run(stages, operands, results, config, tokens)
