@@ -100,7 +100,7 @@ class Group {
 
   // The kernel and the geometry that the XLA handler launches, given this rank's share of SMs.
   void AllReduceNorm(int rank, const AllReduceNormOperands& operands, bool overlap = false) const {
-    LaunchShape shape = AllReduceNormShape(operands, sm_budget());
+    glm::LaunchShape shape = AllReduceNormShape(operands, sm_budget());
     shape.overlap = overlap;
     CHECK_CUDA(LaunchAllReduceNorm(operands, peers(rank), shape, stream(rank)));
   }
