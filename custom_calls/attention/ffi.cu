@@ -109,11 +109,18 @@ class Chain {
   }
 
   ffi::Error Multiply(const LinearArgs& args) {
-    if (args.tokens > kMaxLinearTokens) {
+    if (args.tokens > kMaxLinearTokens && !args.fp8_rows) {
       has_launched_ = false;
       return LaunchCublas(args, At("workspace"), stream_);
     }
-    GLM_LAUNCH(LaunchLinear(args, stream_));
+    // Reading FP8 weights a few times over moves fewer bytes than widening them for cuBLAS would.
+    for (int first = 0; first < args.tokens; first += kMaxLinearTokens) {
+      LinearArgs some = args;
+      some.tokens = std::min(args.tokens - first, kMaxLinearTokens);
+      some.x += first * args.x_stride, some.out = static_cast<Bf16*>(args.out) + first * args.n;
+      some.overlap |= first > 0;
+      GLM_LAUNCH(LaunchLinear(some, stream_));
+    }
     return ffi::Error::Success();
   }
 

@@ -120,7 +120,7 @@ def test_decode_across_page_edges_and_the_budget():
 
 @pytest.mark.gpu
 @pytest.mark.emulated
-def test_mixed_runs_with_outside_projections_and_several_score_tiles(monkeypatch):
+def test_mixed_runs_with_cublas_and_several_score_tiles(monkeypatch):
     monkeypatch.setattr(cuda, "_SCORED_TOKENS", 16)
     check(SMALL, [(0, 1100, 1), (1, 90, 2), (2, 45, 31)], "bfloat16", size=36)
 

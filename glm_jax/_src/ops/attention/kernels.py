@@ -15,8 +15,6 @@ from glm_jax._src.ops.attention.block import (
     IndexQueries,
     Prepared,
     Queries,
-    project_down,
-    project_output,
     project_queries,
 )
 from glm_jax._src.ops.attention.cache import LayerCache, TokenBatch
@@ -24,7 +22,6 @@ from glm_jax._src.ops.attention.rope import turns_per_position
 from glm_jax._src.ops.attention.sparse_attention import KERNEL_HEADS, partial_results
 from glm_jax._src.ops.attention.weights import INDEX_KEY_NORM_EPS, AttentionWeights
 from glm_jax._src.ops.custom_call import cuda_call
-from glm_jax._src.ops.fp8_matrix import is_fp8
 from glm_jax._src.ops.layer_slice import Operand
 from glm_jax._src.ops.linear import MAX_KERNEL_TOKENS, require_bfloat16
 
@@ -85,24 +82,17 @@ def chain(
         results |= _select_results(config, tokens)
     else:
         operands["topk_indices"] = topk_indices
-    stages = f"prepare{' select' * indexes} attend values"
-    # Beyond our own kernel's tokens the handler calls cuBLAS. XLA must widen FP8 weights for that.
-    in_fp8 = any(map(is_fp8, (weights.down, weights.query_up, weights.output)))
-    if projects := count <= MAX_KERNEL_TOKENS or not in_fp8:
-        stages = f"project {stages} output"
-        operands |= {"x": x, "down": weights.down, "query_up": weights.query_up}
-        operands["output"] = weights.output
-        if weights.query_gains is not None:
-            operands["query_gains"] = weights.query_gains
-        results |= _projection_results(config, heads, count, indexes)
-        results["partial"] = _bfloat16(*x.shape)
-        if count > MAX_KERNEL_TOKENS:
-            results["workspace"] = jax.ShapeDtypeStruct((_CUBLAS_WORKSPACE_BYTES,), jnp.uint8)
-    else:
-        operands |= _projections(project_down(x, weights), weights, config)
+    operands |= {"x": x, "down": weights.down, "query_up": weights.query_up}
+    operands["output"] = weights.output
+    if weights.query_gains is not None:
+        operands["query_gains"] = weights.query_gains
+    results |= _projection_results(config, heads, count, indexes)
+    results["partial"] = _bfloat16(*x.shape)
+    if count > MAX_KERNEL_TOKENS:
+        results["workspace"] = jax.ShapeDtypeStruct((_CUBLAS_WORKSPACE_BYTES,), jnp.uint8)
+    stages = f"project prepare{' select' * indexes} attend values output"
     buffers = _run(stages, operands, results, config, tokens)
-    partial = buffers["partial"] if projects else project_output(buffers["values"], weights)
-    return partial, _written(cache, buffers), buffers["topk_indices"]
+    return buffers["partial"], _written(cache, buffers), buffers["topk_indices"]
 
 
 def prepare(
@@ -114,7 +104,8 @@ def prepare(
     config: ModelConfig,
 ) -> Prepared:
     operands, results = _prepare_buffers(weights, cache, tokens, indexes, config)
-    buffers = _run("prepare", operands | _projections(latent, weights, config), results, config)
+    operands |= {"latent": latent, "queries": project_queries(latent, weights, config)}
+    buffers = _run("prepare", operands, results, config)
     return (
         Queries(buffers["absorbed"], buffers["query_scales"]),
         IndexQueries(buffers["index_queries"], buffers["head_weights"]) if indexes else None,
@@ -219,12 +210,6 @@ def _prepare_buffers(
         results["index_queries"] = jax.ShapeDtypeStruct((count, index_width), jnp.uint16)
         results["head_weights"] = jax.ShapeDtypeStruct((count, config.index_n_heads), jnp.float32)
     return operands, results
-
-
-def _projections(
-    latent: jax.Array, weights: AttentionWeights, config: ModelConfig
-) -> dict[str, Operand]:
-    return {"latent": latent, "queries": project_queries(latent, weights, config)}
 
 
 def _projection_results(config: ModelConfig, heads: int, tokens: int, indexes: bool) -> _Shapes:
