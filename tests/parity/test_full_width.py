@@ -11,6 +11,7 @@ import sys
 import numpy as np
 import pytest
 
+from glm_jax._src.ops import native
 from tests.support import parity
 from tests.support.checkpoints import KERNEL_SIZES, make_checkpoint, make_prompt
 from tests.support.references import sharpen_attention
@@ -52,10 +53,10 @@ def checkpoint(oracle, tmp_path_factory, request):
     shutil.rmtree(folder)
 
 
-def run_engine(checkpoint, prompts, cache, chunk, ranks):
+def run_engine(checkpoint, prompts, cache, chunk, ranks, kernels):
     flags = f"""-tp {ranks} --share-gpu --moe-finalize fused --kv-cache-dtype {cache}
         --max-num-batched-tokens {chunk} --max-model-len 2624 --kv-cache-tokens 8192
-        --dense-weight-dtype auto --input-file - --json --logprobs --prompt-logprobs
+        --kernels {kernels} --input-file - --json --logprobs --prompt-logprobs
         --temperature 1 --seed 0 --ignore-eos --max-tokens {NEW_TOKENS}"""
     done = subprocess.run(
         [sys.executable, "-m", "glm_jax", "generate", checkpoint, *flags.split()],
@@ -67,6 +68,8 @@ def run_engine(checkpoint, prompts, cache, chunk, ranks):
     print(done.stderr)
     assert done.returncode == 0
     assert "CUDA kernels" in done.stderr and "fused into one custom call" in done.stderr
+    on_hopper = kernels == "auto" and native.runs_hopper_kernels()
+    assert ("Hopper" in done.stderr) == on_hopper
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
@@ -89,19 +92,25 @@ def run_transformers(oracle, checkpoint, sequences, cache):
 
 
 # Chunks of 128 tokens defer into the fused call. Larger ones run the prefill kernels on split
-# tokens, where eight ranks also trade heads for tokens.
+# tokens.
 @pytest.mark.parametrize(
-    ("checkpoint", "cache", "chunk", "ranks"),
+    ("checkpoint", "cache", "chunk", "ranks", "kernels"),
     [
-        *(("modelopt-nvfp4", c, chunk, 4) for c in ("bfloat16", "fp8") for chunk in (128, 1024)),
-        ("fp8-block", "bfloat16", 1024, 8),
+        *(
+            ("modelopt-nvfp4", cache, chunk, 4, kernels)
+            for cache in ("bfloat16", "fp8")
+            for chunk, kernels in [(128, "auto"), (1024, "auto"), (1024, "portable")]
+        ),
+        ("fp8-block", "bfloat16", 1024, 8, "auto"),
     ],
     indirect=["checkpoint"],
     scope="module",
 )
-def test_error_is_within_the_bound_in_chunks_and_in_decode(oracle, checkpoint, cache, chunk, ranks):
+def test_error_is_within_the_bound_in_chunks_and_in_decode(
+    oracle, checkpoint, cache, chunk, ranks, kernels
+):
     prompts = [make_prompt(length) for length in PROMPT_LENGTHS]
-    replies = run_engine(checkpoint, prompts, cache, chunk, ranks)
+    replies = run_engine(checkpoint, prompts, cache, chunk, ranks, kernels)
     sequences = [prompt + r["token_ids"] for prompt, r in zip(prompts, replies, strict=True)]
     ours = np.array([x for r in replies for x in r["prompt_logprobs"] + r["logprobs"]], float)
     exact, wrong, rough = run_transformers(oracle, checkpoint, sequences, cache)

@@ -31,7 +31,7 @@ class EngineConfig:
     disable_custom_all_reduce: bool = False
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
     kv_cache_dtype: Literal["auto", "bfloat16", "fp8"] = "auto"
-    dense_weight_dtype: DenseWeightDtype = "bfloat16"
+    dense_weight_dtype: DenseWeightDtype = "auto"
     load_format: Literal["auto", "dummy"] = "auto"
     # For a Hugging Face id: a branch, tag or commit, and another cache folder than HF_HOME's.
     revision: str | None = None
