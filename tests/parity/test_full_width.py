@@ -101,7 +101,7 @@ def run_transformers(oracle, checkpoint, sequences, cache):
             for cache in ("bfloat16", "fp8")
             for chunk, kernels in [(128, "auto"), (1024, "auto"), (1024, "portable")]
         ),
-        ("fp8-block", "bfloat16", 1024, 8, "auto"),
+        ("fp8-block", "bfloat16", 1024, 4, "auto"),
     ],
     indirect=["checkpoint"],
     scope="module",
