@@ -1,15 +1,14 @@
-// The routed experts for many tokens: routes are grouped by expert into tiles of 64 rows, and a
-// grouped GEMM runs twice. Weights are decoded in registers, once for each tile.
+// The routed experts for many tokens: routes are grouped by expert into tiles of up to 64 rows,
+// and a grouped GEMM runs twice. Weights are decoded in registers, once for each tile.
 #include "common/device.cuh"
 #include "common/launch.cuh"
 #include "moe/formats.cuh"
-#include "moe/scan.cuh"
+#include "moe/grouping.cuh"
 
 namespace glm::moe {
 namespace {
 
-constexpr int kTileRows = 64;
-constexpr int kGroupThreads = 1024;
+constexpr int kTileRows = 64, kRowStep = 16;
 // A warp multiplies one block of 64 weight rows by the whole tile.
 constexpr int kWarps = 4, kThreads = 32 * kWarps;
 // The padding spreads the tokens over the banks.
@@ -21,48 +20,9 @@ constexpr int kStageBytes = kWarps * F::kBlockBytes + kTileRows * kTokenStride;
 template <typename F>
 constexpr int kStages = F::kBlockBytes > Fp8::kBlockBytes ? 2 : 4;
 
-struct Tile {
-  int expert, first_row, rows;
-};
-
-struct Grouping {
-  int* tile_count;
-  int* row_token;
-  Tile* tiles;
-};
-
-// The order of an expert's rows varies from run to run. No row's values depend on its place.
 __global__ __launch_bounds__(kGroupThreads) void GroupKernel(const Sizes sizes, const int* ids,
                                                              int* route_map, Grouping grouping) {
-  __shared__ int cursors[kMaxExperts], row_totals[kMaxExperts / 32], tile_totals[kMaxExperts / 32];
-  const int routes = sizes.tokens * sizes.top_k, expert = threadIdx.x;
-  if (expert < kMaxExperts) cursors[expert] = 0;
-  __syncthreads();
-#pragma unroll 8
-  for (int route = threadIdx.x; route < routes; route += kGroupThreads) {
-    const unsigned id = __ldg(ids + route);
-    if (id < sizes.experts) atomicAdd(&cursors[id], 1);
-  }
-  __syncthreads();
-
-  if (expert < kMaxExperts) {
-    const int rows = cursors[expert], first_row = SumOverLowerExperts(rows, row_totals);
-    int tile = SumOverLowerExperts(CeilDiv(rows, kTileRows), tile_totals);
-    cursors[expert] = first_row;
-    for (int done = 0; done < rows; done += kTileRows) {
-      grouping.tiles[tile++] = {expert, first_row + done, min(rows - done, kTileRows)};
-    }
-    if (expert == kMaxExperts - 1) *grouping.tile_count = tile;
-  }
-  __syncthreads();
-
-#pragma unroll 8
-  for (int route = threadIdx.x; route < routes; route += kGroupThreads) {
-    const unsigned id = __ldg(ids + route);
-    const int row = id < sizes.experts ? atomicAdd(&cursors[id], 1) : -1;
-    route_map[route] = row;
-    if (row >= 0) grouping.row_token[row] = route / sizes.top_k;
-  }
+  GroupRoutes<kTileRows, kRowStep>(sizes, ids, route_map, grouping);
 }
 
 struct Gemm {
@@ -194,12 +154,12 @@ __global__ __launch_bounds__(kThreads, 2) void GemmKernel(const Gemm gemm,
 cudaError_t LaunchPrefillExperts(const Problem& problem, const int* ids, cudaStream_t stream) {
   const Sizes& sizes = problem.sizes;
   const ExpertSet& set = problem.routed;
-  const int routes = sizes.tokens * sizes.top_k, max_tiles = routes / kTileRows + sizes.experts;
+  const int routes = sizes.tokens * sizes.top_k, max_tiles = MaxTiles(sizes, kTileRows);
   static_assert(1 + kMaxExperts * sizeof(Tile) / sizeof(int) <= kCounterWords);
   const Grouping grouping = {problem.scratch, problem.scratch + 1,
                              reinterpret_cast<Tile*>(problem.scratch + 1 + routes)};
-  if (cudaError_t status = Launch(GroupKernel, {1, kGroupThreads}, stream, sizes, ids,
-                                  problem.route_map, grouping)) {
+  if (cudaError_t status = Launch(GroupKernel, {dim3(GroupBlocks(sizes)), kGroupThreads}, stream,
+                                  sizes, ids, problem.route_map, grouping)) {
     return status;
   }
   const int hidden = sizes.hidden / kBlock, width = set.width / kBlock;
