@@ -12,10 +12,17 @@ from flax import nnx
 
 from glm_jax._src.core.errors import KernelUnavailableError
 from glm_jax._src.model.mlp import MoE
-from glm_jax._src.ops.kernels import PORTABLE, REFERENCE
+from glm_jax._src.ops.kernels import HOPPER, PORTABLE, REFERENCE
 from glm_jax._src.weights import description
 from glm_jax._src.weights.store import read_unstacked
-from tests.support.experts import expected_rows, mlp, random_experts, run_kernel, worst_row_error
+from tests.support.experts import (
+    expected_rows,
+    mlp,
+    random_experts,
+    require_hopper,
+    run_kernel,
+    worst_row_error,
+)
 
 KERNEL = [pytest.mark.gpu, pytest.mark.emulated]
 BOTH_KERNELS = [REFERENCE, pytest.param(PORTABLE, marks=KERNEL)]
@@ -70,7 +77,9 @@ def run(block, kernels, x, valid):
     if kernels is REFERENCE:
         return function(state, x, valid)
     handler = "glm_moe_decode" if len(x) <= 128 else "glm_routed_experts"
-    return run_kernel(handler, function, state, x, valid)
+    return run_kernel(
+        "glm_hopper_experts" if kernels is HOPPER else handler, function, state, x, valid
+    )
 
 
 def check_against_numpy(config, format, tokens, kernels):
@@ -114,6 +123,20 @@ def test_reference_block_matches_numpy():
 )
 def test_kernel_block_matches_numpy(config, format, tokens):
     check_against_numpy(config, format, tokens, PORTABLE)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("config", "format", "tokens"),
+    [
+        (Config(512, 256, 37, 3, 2), "nvfp4", 129),  # a shared expert of twice the width
+        (Config(1024, 512, 16), "fp8", 600),
+        (Config(256, 256, 4, 1), "dense", 256),
+    ],
+)
+def test_hopper_block_matches_numpy(config, format, tokens):
+    require_hopper()
+    check_against_numpy(config, format, tokens, HOPPER)
 
 
 @pytest.mark.parametrize("kernels", BOTH_KERNELS)

@@ -3,7 +3,9 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
+from glm_jax._src.ops import native
 from glm_jax._src.ops.moe.stored import StoredExperts
 
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
@@ -92,3 +94,8 @@ def run_kernel(handler, function, *args):
     compiled = jax.jit(function).lower(*args).compile()
     assert f'custom_call_target="{handler}"' in compiled.as_text()
     return jax.block_until_ready(compiled(*args))
+
+
+def require_hopper():
+    if not native.runs_hopper_kernels():
+        pytest.skip("needs a Hopper GPU")

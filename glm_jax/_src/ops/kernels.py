@@ -14,6 +14,7 @@ from glm_jax._src.ops import linear, native
 from glm_jax._src.ops.attention import kernels as attention_kernels
 from glm_jax._src.ops.attention import reference as attention_reference
 from glm_jax._src.ops.attention.block import AttentionStages
+from glm_jax._src.ops.hopper import experts as hopper_experts
 from glm_jax._src.ops.moe import experts, router
 
 
@@ -54,7 +55,12 @@ PORTABLE = Kernels(
     moe_block=experts.moe_block_cuda,
 )
 
-HOPPER = dataclasses.replace(PORTABLE, name="CUDA kernels, with Hopper's own for prefill")
+HOPPER = dataclasses.replace(
+    PORTABLE,
+    name="CUDA kernels, with Hopper's own for prefill",
+    routed_experts=hopper_experts.routed_experts,
+    moe_block=hopper_experts.moe_block,
+)
 
 
 def choose_kernels(

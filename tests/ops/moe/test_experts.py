@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from glm_jax._src.core.errors import KernelUnavailableError
-from glm_jax._src.ops.kernels import PORTABLE, REFERENCE
+from glm_jax._src.ops.kernels import HOPPER, PORTABLE, REFERENCE
 from glm_jax._src.ops.moe.packing import pack_experts, project
 from glm_jax._src.ops.moe.stored import StoredExperts
 from tests.support.experts import (
@@ -16,6 +16,7 @@ from tests.support.experts import (
     expected_rows,
     random_experts,
     random_routes,
+    require_hopper,
     rows_by_route,
     run_kernel,
     worst_row_error,
@@ -32,9 +33,10 @@ BF16_ERROR = 8e-3
 
 def run(kernels, x, ids, experts):
     function = kernels.routed_experts
-    if kernels is PORTABLE:
-        return rows_by_route(*run_kernel("glm_routed_experts", function, x, ids, experts))
-    return rows_by_route(*jax.jit(function)(x, ids, experts))
+    if kernels is REFERENCE:
+        return rows_by_route(*jax.jit(function)(x, ids, experts))
+    handler = "glm_hopper_experts" if kernels is HOPPER else "glm_routed_experts"
+    return rows_by_route(*run_kernel(handler, function, x, ids, experts))
 
 
 def tokens_and_routes(tokens, hidden, count, top_k, dtype=jnp.bfloat16):
@@ -97,6 +99,7 @@ def test_packing_changes_no_weight():
         emulated("nvfp4", 130, 3, 1, 320, 64),  # the grouped GEMM from here
         emulated("fp8", 130, 2, 1, 64, 64),
         emulated("dense", 130, 1, 1, 192, 64),
+        emulated("nvfp4", 260, 9, 8, 64, 64),  # two blocks share the grouping
         ("nvfp4", 128, 32, 8, 1024, 2048),
         ("fp8", 1000, 16, 8, 1024, 192),
     ],
@@ -109,11 +112,40 @@ def test_kernels_match_numpy(format, tokens, count, top_k, hidden, width):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("format", "width"), [("nvfp4", 512), ("fp8", 256), ("dense", 256)])
+def test_hopper_kernel_matches_numpy_at_every_height_of_tile(format, width):
+    require_hopper()
+    heights = [*range(1, 153, 8), 8, 0, 128, 152, 153, 305]
+    ids = np.repeat(np.arange(len(heights), dtype=np.int32), heights)
+    x, _ = tokens_and_routes(len(ids) + 1, 768, 1, 1)
+    ids = np.insert(np.random.default_rng(0).permutation(ids), 1, -1)[:, None]
+    stored = random_experts(format, len(heights), 768, width)
+    rows = run(HOPPER, x, ids, pack_experts(*stored))
+    assert worst_row_error(rows, expected_rows(x, ids, stored)) < BF16_ERROR
+
+
+@pytest.mark.gpu
+@pytest.mark.emulated
+@pytest.mark.parametrize(("tokens", "hidden", "width"), [(2, 256, 256), (129, 256, 64)])
+def test_hopper_set_leaves_other_shapes_to_the_portable_kernels(tokens, hidden, width):
+    experts = jax.eval_shape(lambda: pack_experts(*random_experts("nvfp4", 2, hidden, width)))
+    program = jax.jit(HOPPER.routed_experts).lower(
+        *tokens_and_routes(tokens, hidden, 2, 1), experts
+    )
+    assert "glm_routed_experts" in program.as_text()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernels", [PORTABLE, HOPPER], ids=["portable", "hopper"])
 @pytest.mark.parametrize(
     ("format", "count", "batches"),
     [("nvfp4", 256, (4, 128, 2048)), ("fp8", 48, (28, 512)), ("dense", 24, (1, 512))],
 )
-def test_kernels_match_the_reference_at_real_shapes_and_repeat_their_bits(format, count, batches):
+def test_kernels_match_the_reference_at_real_shapes_and_repeat_their_bits(
+    kernels, format, count, batches
+):
+    if kernels is HOPPER:
+        require_hopper()
     experts = pack_experts(*random_experts(format, count, 6144, 512))
 
     def by_route(kernels, x, ids, experts):
@@ -121,7 +153,7 @@ def test_kernels_match_the_reference_at_real_shapes_and_repeat_their_bits(format
         return jnp.where(route_map[..., None] < 0, 0, rows[route_map]).astype(jnp.float32)
 
     kernel, reference = (
-        jax.jit(functools.partial(by_route, kernels)) for kernels in (PORTABLE, REFERENCE)
+        jax.jit(functools.partial(by_route, each)) for each in (kernels, REFERENCE)
     )
     for tokens in batches:
         x, spread = tokens_and_routes(tokens, 6144, count, 8)

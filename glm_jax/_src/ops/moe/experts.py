@@ -53,17 +53,22 @@ def routed_experts_cuda(
     x: jax.Array, ids: jax.Array, experts: Experts, max_sms: int | None = None
 ) -> tuple[jax.Array, jax.Array]:
     """`max_sms` holds the decode kernel to that many multiprocessors, for benchmarks."""
-    _require_kernel(x, experts, ids.shape[1])
-    results = (
-        jax.ShapeDtypeStruct((ids.size, x.shape[1]), x.dtype),
-        jax.ShapeDtypeStruct(ids.shape, jnp.int32),
-        jax.ShapeDtypeStruct((ids.size, experts.width), x.dtype),
-        _scratch(x, ids.shape[1]),
-    )
+    results = routed_results(x, ids, experts)
     rows, route_map, _, _ = cuda_call(
         "glm_routed_experts", [x, ids, *experts], results, max_sms=np.int32(max_sms or 2**31 - 1)
     )
     return rows, route_map
+
+
+def routed_results(x: jax.Array, ids: jax.Array, experts: Experts) -> list[jax.ShapeDtypeStruct]:
+    """What a kernel for the routed experts writes: rows, route map, activations and scratch."""
+    _require_kernel(x, experts, ids.shape[1])
+    return [
+        jax.ShapeDtypeStruct((ids.size, x.shape[1]), x.dtype),
+        jax.ShapeDtypeStruct(ids.shape, jnp.int32),
+        jax.ShapeDtypeStruct((ids.size, experts.width), x.dtype),
+        _scratch(x, ids.shape[1]),
+    ]
 
 
 def _decode_block(
