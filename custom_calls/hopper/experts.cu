@@ -44,8 +44,12 @@ __global__ __launch_bounds__(kThreads,
                              1) void GroupedExpertsKernel(const __grid_constant__ Params params) {
   if (threadIdx.x < kStages) {
     InitBarrier(&GetRing().full[threadIdx.x], kGatherThreads + 1);
-    InitBarrier(&GetRing().empty[threadIdx.x], kConsumers * kWarpgroup / 32);
+    InitBarrier(&GetRing().empty[threadIdx.x], kConsumers * kWarpgroup);
     FenceSharedForBulk();
+  }
+  if (threadIdx.x < kTaskSlots) {
+    InitBarrier(&GetRing().posted[threadIdx.x], 1);
+    InitBarrier(&GetRing().finished[threadIdx.x], kConsumers * kWarpgroup);
   }
   __syncthreads();
   const int warpgroup = Uniform(threadIdx.x / kWarpgroup);

@@ -171,16 +171,18 @@ template <typename F>
 __device__ __forceinline__ void Consume(int consumer) {
   Cursor cursor;
   for (unsigned count = 0;; ++count) {
-    // A task's first stage also publishes the task.
-    cursor.WaitUntilFull();
-    const Task& task = GetRing().tasks[count % kTaskSlots];
+    const int slot = count % kTaskSlots;
+    WaitForPhase(&GetRing().posted[slot], count / kTaskSlots % 2);
+    const Task& task = GetRing().tasks[slot];
     const int rows = Uniform(task.rows);
     if (rows == 0) return;
+    cursor.WaitUntilFull();
     if (Uniform(task.is_shared)) {
       RunTask<moe::Bf16, kSharedTileRows, 0>(task, consumer, cursor);
     } else {
       RunFitted<F>(task, rows, consumer, cursor);
     }
+    Arrive(&GetRing().finished[slot]);
   }
 }
 

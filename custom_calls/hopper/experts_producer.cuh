@@ -18,7 +18,12 @@ __device__ __forceinline__ void Schedule(const Params& params) {
   auto claim = [&] { return leads ? atomicAdd(params.next_claim, 1) : 0; };
   unsigned count = 0, first = 0, claimed = claim();
   auto hand_on = [&](const Task& task) {
-    if (leads) GetRing().tasks[count % kTaskSlots] = task;
+    const int slot = count % kTaskSlots;
+    WaitForPhase(&GetRing().finished[slot], (count / kTaskSlots + 1) % 2);
+    if (leads) {
+      GetRing().tasks[slot] = task;
+      Arrive(&GetRing().posted[slot]);
+    }
     ++count;
     NamedBarrierSync(kProducerBarrier, kWarpgroup);
   };
@@ -173,9 +178,6 @@ __device__ __forceinline__ void Produce(const Params& params) {
   }
   CommitCopies();
   WaitForCopies<0>();
-  // A stage without data shows the consumers the end.
-  cursor.WaitUntilEmpty();
-  if (gathers || threadIdx.x % 32 == 0) Arrive(cursor.Full());
 }
 
 }  // namespace glm::hopper::experts

@@ -15,7 +15,7 @@ inline constexpr int kTileRows = 152, kRowStep = 8, kSharedTileRows = 128;
 inline constexpr int kStages = 4, kStageBytes = 56 * 1024;
 // A token's part of one block of columns: a row of the 128-byte swizzle.
 inline constexpr int kRowBytes = kBlock * sizeof(__nv_bfloat16);
-// The scheduler is at most kStages + 2 tasks ahead of the one that a consumer is storing.
+// The scheduler is at most kStages + 2 tasks ahead of a consumer, so it never waits for a slot.
 inline constexpr int kTaskSlots = 8;
 // Named barriers. Each consumer has its own.
 inline constexpr int kProducerBarrier = 1, kFirstConsumerBarrier = 2;
@@ -48,7 +48,7 @@ struct Task {
 
 struct Ring {
   char stages[kStages][kStageBytes];
-  uint64_t full[kStages], empty[kStages];
+  uint64_t full[kStages], empty[kStages], posted[kTaskSlots], finished[kTaskSlots];
   Task tasks[kTaskSlots];
   // The tokens of the tile that is being gathered, at [row % 8][row / 8].
   alignas(16) const char* sources[8][RoundUp(kTileRows / 8, 4)];
@@ -86,8 +86,7 @@ struct Cursor {
   __device__ void WaitUntilFull() const { WaitForPhase(Full(), step / kStages % 2); }
   __device__ void WaitUntilEmpty() const { WaitForPhase(Empty(), (step / kStages + 1) % 2); }
   __device__ void Release() {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) Arrive(Empty());
+    Arrive(Empty());
     ++step;
   }
 };
