@@ -105,9 +105,11 @@ cudaError_t LaunchDecode(DecodeArgs args, int sms, cudaStream_t stream) {
 }  // namespace
 
 cudaError_t LaunchDecodeBlock(const Problem& problem, const __nv_bfloat16* router,
-                              const Selection& selection, const ExpertSet& shared,
+                              const Selection& selection, const ExpertSet& shared, bool overlap,
                               cudaStream_t stream) {
-  if (cudaError_t status = LaunchRouting(problem, router, selection, stream)) return status;
+  if (cudaError_t status = LaunchRouting(problem, router, selection, overlap, stream)) {
+    return status;
+  }
   return LaunchDecode({problem, selection.ids, shared}, SmCount(), stream);
 }
 

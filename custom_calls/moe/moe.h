@@ -77,9 +77,10 @@ struct Problem {
 cudaError_t LaunchSelect(const Sizes& sizes, const Selection& selection, cudaStream_t stream);
 
 // The whole block for up to kMaxDecodeTokens: router, selection, routed and BF16 shared experts.
-// `selection.logits` is scratch for kMaxLogitParts.
+// `selection.logits` is scratch for kMaxLogitParts. With `overlap`, the router fetches its weights
+// while the kernel before it still runs.
 cudaError_t LaunchDecodeBlock(const Problem& problem, const __nv_bfloat16* router,
-                              const Selection& selection, const ExpertSet& shared,
+                              const Selection& selection, const ExpertSet& shared, bool overlap,
                               cudaStream_t stream);
 
 // The routed experts alone, for given `ids` [tokens, top_k]. An id out of range means no route.

@@ -65,7 +65,9 @@ ffi::Error DecodeBlock(cudaStream_t stream, Matrix x, Flags valid, Bf16s router,
   const Selection selection = {logits->typed_data(), 0,         bias.typed_data(),
                                valid.typed_data(),   normalize, ids->typed_data(),
                                weights->typed_data()};
-  return ToError(LaunchDecodeBlock(problem, Data(router), selection, shared, stream), "MoE block");
+  return ToError(
+      LaunchDecodeBlock(problem, Data(router), selection, shared, follows_a_handler, stream),
+      "MoE block");
 }
 
 }  // namespace

@@ -1,7 +1,5 @@
 #include "moe/router.h"
 
-#include <algorithm>
-
 #include "common/device.cuh"
 #include "common/launch.cuh"
 #include "moe/formats.cuh"
@@ -10,83 +8,94 @@
 namespace glm::moe {
 namespace {
 
-constexpr int kThreads = 256, kWarps = kThreads / 32;
-constexpr int kBlockExperts = 16, kTokenTiles = 4, kBlockTokens = 8 * kTokenTiles;
+constexpr int kThreads = kMaxExperts, kWarps = kThreads / 32;
+constexpr int kTokenTiles = 4, kBlockTokens = 8 * kTokenTiles;
 
-struct RouterShared {
-  uint64_t arrived;
-  float4 warp_sums[kWarps][kTokenTiles][32];
-  // Then the rows: the experts', and the tokens'.
-};
-
-// The padding keeps a fragment load from meeting a bank twice.
-__host__ __device__ constexpr int RowBytes(int run) { return 2 * run + 64; }
-
-// A block multiplies 16 experts by 32 tokens over one `run` of columns, all fetched at once.
-__global__ __launch_bounds__(kThreads) void RouterKernel(const Sizes sizes, const __nv_bfloat16* x,
-                                                         const __nv_bfloat16* router, float* logits,
-                                                         int run) {
-  RouterShared& shared = *SharedMemory<RouterShared>();
-  char* const rows = SharedMemory() + sizeof(RouterShared);
+// A block multiplies kExpertTiles x 16 experts by 32 tokens over one `run` of columns. Operands go
+// straight to registers, the weights while the kernel before still runs.
+template <int kExpertTiles>
+__global__ __launch_bounds__(kThreads, 2) void RouterKernel(const Sizes sizes,
+                                                            const __nv_bfloat16* x,
+                                                            const __nv_bfloat16* router,
+                                                            float* logits, int run) {
+  // One batch covers a run of a hidden size of 6144. Registers limit the tiles of tokens.
+  constexpr int kBatch = 3, kTilesAtOnce = kTokenTiles / kExpertTiles;
+  __shared__ float4 warp_sums[kWarps][kExpertTiles][kTokenTiles][32];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, group = lane / 4, quad = lane % 4;
-  const int first_expert = blockIdx.x * kBlockExperts, first_token = blockIdx.z * kBlockTokens;
-  const int start = blockIdx.y * run, columns = min(run, sizes.hidden - start);
+  const int first_expert = blockIdx.x * kExpertTiles * 16, first_token = blockIdx.z * kBlockTokens;
   const int tokens = min(kBlockTokens, sizes.tokens - first_token);
-  LetNextKernelStart();
-  if (threadIdx.x == 0) {
-    InitBarrier(&shared.arrived, 1);
-    ArriveExpecting(&shared.arrived, (kBlockExperts + tokens) * columns * 2);
-    FenceSharedForBulk();
-  }
-  __syncthreads();
-  if (const int row = lane * kWarps + warp; row < kBlockExperts + tokens) {
-    const __nv_bfloat16* from =
-        row < kBlockExperts ? router + min(first_expert + row, sizes.experts - 1) * sizes.hidden
-                            : x + (first_token + row - kBlockExperts) * sizes.hidden;
-    CopyBulk(rows + row * RowBytes(run), from + start, columns * 2, &shared.arrived);
-  }
-  WaitForPhase(&shared.arrived, 0);
-  __syncwarp();
+  const int end = min(int(blockIdx.y + 1) * run, sizes.hidden);
 
   // A lane takes 8 neighbouring columns of both operands; the sum does not mind their order.
-  float sums[kTokenTiles][4] = {};
-  for (int column = warp * 32 + quad * 8; column < columns; column += kThreads) {
-    auto load = [&](int row) {
-      return *reinterpret_cast<const uint4*>(rows + (row + group) * RowBytes(run) + column * 2);
-    };
-    const uint4 lower = load(0), upper = load(8);
+  float sums[kExpertTiles][kTokenTiles][4] = {};
+  int column = blockIdx.y * run + warp * 32 + quad * 8;
+  // The compiler would move a read-only load to after the wait below.
+  auto load = [&](uint4(&to)[kBatch], const __nv_bfloat16* matrix, int row, int rows) {
+    const uint4* from = reinterpret_cast<const uint4*>(matrix + row * sizes.hidden + column);
 #pragma unroll
-    for (int j = 0; j < kTokenTiles; ++j) {
-      if (j * 8 >= tokens) continue;
-      const uint4 b = load(kBlockExperts + j * 8);
-      MmaBf16(sums[j], {lower.x, upper.x, lower.y, upper.y}, b.x, b.y);
-      MmaBf16(sums[j], {lower.z, upper.z, lower.w, upper.w}, b.z, b.w);
+    for (int i = 0; i < kBatch; ++i) {
+      to[i] = row < rows && column + i * kThreads < end ? __ldcg(from + i * kThreads / 8) : uint4{};
     }
-  }
+  };
+  do {
+    uint4 a[2 * kExpertTiles][kBatch];
 #pragma unroll
-  for (int j = 0; j < kTokenTiles; ++j) {
-    shared.warp_sums[warp][j][lane] = {sums[j][0], sums[j][2], sums[j][1], sums[j][3]};
+    for (int e = 0; e < 2 * kExpertTiles; ++e) {
+      load(a[e], router, first_expert + e * 8 + group, sizes.experts);
+    }
+    // In this order, since the next kernel reads the tokens without waiting.
+    WaitForPreviousKernel();
+    LetNextKernelStart();
+#pragma unroll
+    for (int first = 0; first < kTokenTiles; first += kTilesAtOnce) {
+      uint4 b[kTilesAtOnce][kBatch];
+#pragma unroll
+      for (int j = 0; j < kTilesAtOnce; ++j) {
+        load(b[j], x, first_token + (first + j) * 8 + group, sizes.tokens);
+      }
+#pragma unroll
+      for (int j = 0; j < kTilesAtOnce; ++j) {
+        if ((first + j) * 8 >= tokens) break;
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+#pragma unroll
+          for (int e = 0; e < kExpertTiles; ++e) {
+            const uint4 &lower = a[2 * e][i], &upper = a[2 * e + 1][i];
+            MmaBf16(sums[e][first + j], {lower.x, upper.x, lower.y, upper.y}, b[j][i].x, b[j][i].y);
+            MmaBf16(sums[e][first + j], {lower.z, upper.z, lower.w, upper.w}, b[j][i].z, b[j][i].w);
+          }
+        }
+      }
+    }
+    column += kBatch * kThreads;
+  } while (column < end);
+#pragma unroll
+  for (int i = 0; i < kExpertTiles * kTokenTiles; ++i) {
+    const float (&sum)[4] = sums[i / kTokenTiles][i % kTokenTiles];
+    warp_sums[warp][i / kTokenTiles][i % kTokenTiles][lane] = {sum[0], sum[2], sum[1], sum[3]};
   }
   __syncthreads();
 
-  // Each thread adds up two experts' logits for one token.
+  // Each thread adds up two logits of every tile of experts, for one token.
   const int token = warp / 2 * 8 + quad * 2 + warp % 2;
   if (token >= tokens) return;
-  float2 total = {0, 0};
+  float* out =
+      logits + (blockIdx.y * sizes.tokens + first_token + token) * kMaxExperts + first_expert;
 #pragma unroll
-  for (int other = 0; other < kWarps; ++other) {
-    const float2 term =
-        reinterpret_cast<float2*>(&shared.warp_sums[other][warp / 2][lane])[warp % 2];
-    total.x += term.x, total.y += term.y;
+  for (int e = 0; e < kExpertTiles; ++e) {
+    float2 total = {0, 0};
+#pragma unroll
+    for (int other = 0; other < kWarps; ++other) {
+      const float2 term = reinterpret_cast<float2*>(&warp_sums[other][e][warp / 2][lane])[warp % 2];
+      total.x += term.x, total.y += term.y;
+    }
+    out[e * 16 + group] = total.x, out[e * 16 + 8 + group] = total.y;
   }
-  float* out = logits + (blockIdx.y * sizes.tokens + first_token + token) * kMaxExperts;
-  out[first_expert + group] = total.x, out[first_expert + 8 + group] = total.y;
 }
 
-// A block a token, of which `threads` threads take part.
-__device__ __forceinline__ void Prepare(const Problem& problem, float token_scale, int thread,
-                                        int threads) {
-  constexpr int kBatch = 8, kSlabPieces = kSlabColumns / 8;
+// A block a token.
+__device__ __forceinline__ void Prepare(const Problem& problem, float token_scale) {
+  constexpr int kBatch = 3, kSlabPieces = kSlabColumns / 8;
   const int token = blockIdx.x, pieces = problem.sizes.hidden / 8;
   const uint4* const from = reinterpret_cast<const uint4*>(problem.x) + token * pieces;
   uint4* const scratch = reinterpret_cast<uint4*>(problem.scratch);
@@ -95,47 +104,42 @@ __device__ __forceinline__ void Prepare(const Problem& problem, float token_scal
   auto scaled = [&](uint32_t bits) {
     return AsBits(__hmul2(AsPair(bits), __float2bfloat162_rn(token_scale)));
   };
-  for (int first = thread; first < pieces; first += kBatch * threads) {
+  for (int first = threadIdx.x; first < pieces; first += kBatch * kThreads) {
     uint4 x[kBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) x[i] = __ldg(from + min(first + i * threads, pieces - 1));
+    for (int i = 0; i < kBatch; ++i) x[i] = __ldcg(from + min(first + i * kThreads, pieces - 1));
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const int piece = first + i * threads;
+      const int piece = first + i * kThreads;
       if (piece >= pieces) continue;
       copy[piece] = {scaled(x[i].x), scaled(x[i].y), scaled(x[i].z), scaled(x[i].w)};
       const int row = piece / kSlabPieces * problem.sizes.tokens + token;
       slabs[row * (kSlabTokenBytes / 16) + piece % kSlabPieces] = x[i];
     }
   }
-  for (int i = token * threads + thread; i < kCounterWords / 4; i += gridDim.x * threads) {
+  for (int i = token * kThreads + threadIdx.x; i < kCounterWords / 4; i += gridDim.x * kThreads) {
     scratch[i] = {};
   }
 }
 
 __global__ void PrepareKernel(const Problem problem, float token_scale) {
   LetNextKernelStart();
-  Prepare(problem, token_scale, threadIdx.x, kThreads);
+  Prepare(problem, token_scale);
 }
 
-__device__ __forceinline__ void Select(const Sizes& sizes, const Selection& selection, int token) {
-  const LaneBias bias(selection.bias, sizes.experts);
-  WaitForPreviousKernel();
-  WriteRoutes(sizes, selection, PickExperts(sizes, selection, bias, token), token);
-}
-
-// A block a token. It runs beside the router, which touches nothing that Prepare() does.
-__global__ __launch_bounds__(kThreads, 2) void SelectAndPrepareKernel(const Problem problem,
-                                                                      const Selection selection,
-                                                                      float token_scale) {
+// Two blocks a token. They run beside the router, which touches nothing that Prepare() does.
+__global__ void SelectAndPrepareKernel(const Problem problem, const Selection selection,
+                                       float token_scale) {
   LetNextKernelStart();
-  if (threadIdx.x < 32) return Select(problem.sizes, selection, blockIdx.x);
-  Prepare(problem, token_scale, threadIdx.x - 32, blockDim.x - 32);
+  if (blockIdx.y == 0) {
+    SelectExperts(problem.sizes, selection);
+  } else {
+    Prepare(problem, token_scale);
+  }
 }
 
 __global__ void SelectKernel(const Sizes sizes, const Selection selection) {
-  const int token = blockIdx.x * kWarps + threadIdx.x / 32;
-  if (token < sizes.tokens) Select(sizes, selection, token);
+  SelectExperts(sizes, selection);
 }
 
 float TokenScale(Format format) {
@@ -145,20 +149,21 @@ float TokenScale(Format format) {
 }  // namespace
 
 cudaError_t LaunchRouting(const Problem& problem, const __nv_bfloat16* router, Selection selection,
-                          cudaStream_t stream) {
+                          bool overlap, cudaStream_t stream) {
   const Sizes& sizes = problem.sizes;
   const int run = CeilDiv(sizes.hidden / kBlock, kMaxLogitParts) * kBlock;
   selection.parts = CeilDiv(sizes.hidden, run);
-  const int rows = kBlockExperts + std::min(CeilDiv(sizes.tokens, 8) * 8, kBlockTokens);
-  const dim3 grid(CeilDiv(sizes.experts, kBlockExperts), selection.parts,
+  // With many tokens, wider blocks read them half as often and all run at once.
+  const int expert_tiles = sizes.tokens > kBlockTokens ? 2 : 1;
+  const dim3 grid(CeilDiv(sizes.experts, 16 * expert_tiles), selection.parts,
                   CeilDiv(sizes.tokens, kBlockTokens));
-  LaunchShape shape{grid, kThreads, sizeof(RouterShared) + rows * RowBytes(run)};
-  shape.leave_shared = true;
-  if (cudaError_t status =
-          Launch(RouterKernel, shape, stream, sizes, problem.x, router, selection.logits, run)) {
+  LaunchShape shape{grid, kThreads};
+  shape.overlap = overlap, shape.leave_shared = true;
+  if (cudaError_t status = Launch(expert_tiles == 1 ? RouterKernel<1> : RouterKernel<2>, shape,
+                                  stream, sizes, problem.x, router, selection.logits, run)) {
     return status;
   }
-  shape = {dim3(sizes.tokens), 128};
+  shape = {dim3(sizes.tokens, 2), kThreads};
   shape.overlap = shape.leave_shared = true;
   return Launch(SelectAndPrepareKernel, shape, stream, problem, selection,
                 TokenScale(problem.format));
@@ -171,8 +176,7 @@ cudaError_t LaunchPrepare(const Problem& problem, cudaStream_t stream) {
 }
 
 cudaError_t LaunchSelect(const Sizes& sizes, const Selection& selection, cudaStream_t stream) {
-  return Launch(SelectKernel, {dim3(CeilDiv(sizes.tokens, kWarps)), kThreads}, stream, sizes,
-                selection);
+  return Launch(SelectKernel, {dim3(sizes.tokens), kThreads}, stream, sizes, selection);
 }
 
 }  // namespace glm::moe

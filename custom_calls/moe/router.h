@@ -8,7 +8,7 @@ namespace glm::moe {
 
 // Also routes the tokens, filling `selection`.
 cudaError_t LaunchRouting(const Problem& problem, const __nv_bfloat16* router, Selection selection,
-                          cudaStream_t stream);
+                          bool overlap, cudaStream_t stream);
 
 cudaError_t LaunchPrepare(const Problem& problem, cudaStream_t stream);
 

@@ -114,6 +114,7 @@ def test_reference_block_matches_numpy():
         pytest.param(Config(320, 64, 37, 3, 2, False), "nvfp4", 3, marks=KERNEL),
         pytest.param(Config(128, 64, 4, 2), "fp8", 41, marks=KERNEL),
         pytest.param(Config(64, 64, 4, 1), "dense", 129, marks=KERNEL),
+        pytest.param(Config(6208, 64, 2, 1), "dense", 1, marks=KERNEL),  # two turns of the router
         (Config(6144, 512, 16), "nvfp4", 4),
         (Config(6144, 512, 16), "dense", 28),
         (Config(6144, 64, 256), "nvfp4", 12),
@@ -147,6 +148,15 @@ def test_router_bias_stays_float32(kernels, close, winner):
     out, _, (ids, _) = run(block, kernels, np.ones((8, 64)), np.arange(8) < 1)
     assert ids[0].tolist() == [0, 1, 2, 3, 4, 5, 6, winner]
     np.testing.assert_allclose(out.routed.expert_weights[0], 1 / 8, rtol=1e-6)
+
+
+@pytest.mark.parametrize("kernels", BOTH_KERNELS)
+@pytest.mark.parametrize("best", [range(0, 256, 32), range(60, 68), range(248, 256), range(3, 256)])
+def test_router_finds_the_best_of_256_wherever_they_lie(kernels, best):
+    bias = np.isin(np.arange(256), best).astype(np.float32)
+    block, _ = build(Config(64, 64, 256), bias=bias, gate=np.zeros((256, 64), jnp.bfloat16))
+    _, _, (ids, _) = run(block, kernels, np.ones((1, 64)), np.ones(1, bool))
+    assert ids[0].tolist() == list(best[:8])
 
 
 @pytest.mark.parametrize("kernels", BOTH_KERNELS)
