@@ -1,6 +1,7 @@
 // Both GEMMs of every picked expert and of the shared one, in one kernel that never lets memory
-// rest. Each SM runs one block. Its producer warp claims items from a global counter and streams
-// their weights and tokens into a ring in shared memory; the consumer warps decode and multiply.
+// rest. Each SM runs one block. Its scheduler warp claims items from a global counter, two producer
+// warps stream their weights and tokens into a ring in shared memory, the consumer warps decode and
+// multiply, and a finisher warp stores the results.
 //
 // All gate-and-up items come before all down items, and a down item waits only for its own tile.
 // So an item waits only for ones that running blocks already hold, and the kernel cannot deadlock.
@@ -9,93 +10,110 @@
 
 #include "common/launch.cuh"
 #include "moe/decode_consumer.cuh"
+#include "moe/decode_finisher.cuh"
 #include "moe/decode_producer.cuh"
+#include "moe/decode_scheduler.cuh"
 #include "moe/router.h"
 
 namespace glm::moe {
 namespace {
 
-// A last warp does the chores that would hold up the others.
-constexpr int kProducerWarp = kConsumerWarps, kChoreWarp = kConsumerWarps + 1;
-constexpr int kThreads = 32 * (kChoreWarp + 1);
+enum Warp { kSchedulerWarp = kConsumerWarps, kWeightWarp, kTokenWarp, kFinisherWarp, kWarps };
+constexpr int kPlanBarrier = kScanBarrier + 1;
 static_assert(32 * kConsumerWarps >= kMaxExperts);
 
-// Pulls the shared expert into L2 while routing leaves memory idle. It goes at about memory's own
-// pace, because routing's loads would wait behind a burst.
-__device__ __forceinline__ void PrefetchSharedExpert(const DecodeArgs& args) {
-  constexpr int kPiece = 4096, kCyclesAPiece = 200;
-  const int down_pieces = args.problem.sizes.hidden * args.shared.width * 2 / kPiece;
-#pragma unroll 1
-  for (int piece = blockIdx.x; piece < 3 * down_pieces; piece += gridDim.x) {
-    const bool is_down = piece >= 2 * down_pieces;
-    const char* matrix = is_down ? args.shared.down : args.shared.gate_up;
-    PrefetchL2Bulk(matrix + size_t(is_down ? piece - 2 * down_pieces : piece) * kPiece, kPiece);
-    Pause(kCyclesAPiece);
+// Where a warp arrives, all its lanes do, which is quicker than to meet and send one.
+__device__ __forceinline__ void InitBarriers(Shared& shared) {
+  const int lane = threadIdx.x % 32;
+  if (lane < kItemSlots) InitBarrier(&shared.announced[lane], 1);
+  if (lane < kStages) {
+    InitBarrier(&shared.full[lane], 2);
+    InitBarrier(&shared.empty[lane], 32 * kConsumerWarps);
   }
+  if (lane == 0) {
+    InitBarrier(&shared.planned, kMaxExperts);
+    InitBarrier(&shared.wanted, 32);
+    InitBarrier(&shared.sums_full, 32 * kConsumerWarps);
+    InitBarrier(&shared.sums_empty, 32);
+  }
+  FenceSharedForBulk();
 }
 
+// Run by the block's first kMaxExperts threads.
 template <typename F>
-__global__ __launch_bounds__(kThreads,
-                             1) void DecodeKernel(const __grid_constant__ DecodeArgs args) {
-  Shared& shared = *SharedMemory<Shared>();
+__device__ __forceinline__ void MakePlan(const DecodeArgs& args, Shared& shared) {
   const Sizes& sizes = args.problem.sizes;
-  const int warp = threadIdx.x / 32, routes = sizes.tokens * sizes.top_k;
-  if (threadIdx.x < kStages) {
-    InitBarrier(&shared.full[threadIdx.x], 1);
-    InitBarrier(&shared.empty[threadIdx.x], kConsumerWarps);
-    if (threadIdx.x == 0) InitBarrier(&shared.planned, 1);
-    FenceSharedForBulk();
+  unsigned ids[kMaxDecodeRoutes / kMaxExperts];
+#pragma unroll
+  for (int i = 0; i < kMaxDecodeRoutes / kMaxExperts; ++i) {
+    const int route = i * kMaxExperts + threadIdx.x;
+    ids[i] = route < sizes.tokens * sizes.top_k ? __ldcg(args.ids + route) : -1;
   }
+#pragma unroll
+  for (int i = 0; i < kMaxDecodeRoutes / kMaxExperts; ++i) {
+    const int token = args.top_k.Divide(i * kMaxExperts + threadIdx.x);
+    if (ids[i] < sizes.experts) shared.plan.Add(token, ids[i]);
+  }
+  NamedBarrierSync(kPlanBarrier, kMaxExperts);
+  MakeTiles<Geometry<F>::kTileRows>(shared.plan);
+  Arrive(&shared.planned);
+}
+
+// One warp of each block writes a share.
+__device__ __forceinline__ void WriteRouteMap(const DecodeArgs& args, Shared& shared) {
+  const Sizes& sizes = args.problem.sizes;
+  WaitForPhase(&shared.planned, 0);
+  for (int route = blockIdx.x * 32 + threadIdx.x % 32; route < sizes.tokens * sizes.top_k;
+       route += gridDim.x * 32) {
+    const unsigned id = __ldcg(args.ids + route);
+    args.problem.route_map[route] =
+        id < sizes.experts ? shared.plan.RowOf(args.top_k.Divide(route), id) : -1;
+  }
+  __syncwarp();
+}
+
+// The limit on registers leaves room for the selection kernel, beside which this one starts.
+template <typename F>
+__global__ __maxnreg__(80) void DecodeKernel(const __grid_constant__ DecodeArgs args) {
+  Shared& shared = *SharedMemory<Shared>();
+  // The shuffle tells the compiler that a warp's lanes agree.
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  if (warp == kSchedulerWarp) InitBarriers(shared);
   shared.plan.Clear();
   __syncthreads();
-
-  if (warp == kChoreWarp) {
-    if (threadIdx.x % 32 == 0) PrefetchSharedExpert(args);
-    __syncwarp();
-    WaitForPreviousKernel();
-    WaitForPhase(&shared.planned, 0);
-    for (int route = blockIdx.x * 32 + threadIdx.x % 32; route < routes; route += gridDim.x * 32) {
-      const unsigned id = __ldcg(args.ids + route);
-      args.problem.route_map[route] =
-          id < sizes.experts ? shared.plan.RowOf(route / sizes.top_k, id) : -1;
-    }
-    return PublishStored(shared, args.problem.scratch);
-  }
-
-  for (int i = threadIdx.x; i < sizes.experts * 3; i += 32 * kChoreWarp) {
-    CopyAsync4(&shared.scales[i], args.problem.routed.scales + i);
-  }
-  CommitCopies();
   WaitForPreviousKernel();
-  Producer<F> producer(args, shared);
-  if (warp == kProducerWarp) producer.ClaimNext();
-#pragma unroll 1
-  for (int route = threadIdx.x; route < routes; route += 32 * kChoreWarp) {
-    const unsigned id = __ldcg(args.ids + route);
-    if (id < sizes.experts) shared.plan.Add(route / sizes.top_k, id);
-  }
-  WaitForCopies<0>();
-  NamedBarrierSync(kPlanBarrier, 32 * kChoreWarp);
-  if (threadIdx.x < kMaxExperts) MakeTiles<Geometry<F>::kTileRows>(shared.plan);
-  NamedBarrierSync(kPlanBarrier, 32 * kChoreWarp);
-  if (threadIdx.x == 0) Arrive(&shared.planned);
 
-  if (warp == kProducerWarp) {
-    producer.Run();
+  if (warp < kConsumerWarps) {
+    if (warp < kMaxExperts / 32) MakePlan<F>(args, shared);
+    Consumer<F>(shared, warp).Run();
+  } else if (warp == kSchedulerWarp) {
+    Scheduler<F>(args, shared).Run();
+  } else if (warp == kWeightWarp) {
+    CopyWeights<F>(args, shared);
+  } else if (warp == kTokenWarp) {
+    CopyTokens<F>(args, shared);
   } else {
-    Consumer<F>(shared).Run();
+    WriteRouteMap(args, shared);
+    FinishItems<F>(args, shared);
   }
 }
 
 cudaError_t LaunchDecode(DecodeArgs args, int sms, cudaStream_t stream) {
+  // Down items for each block that are claimed singly: as long as one of the shared expert's takes.
+  constexpr int kLateItems = 4;
+  const Sizes& sizes = args.problem.sizes;
+  args.top_k = Divisor(sizes.top_k);
   args.shared_groups = Divisor(2 * args.shared.width / kBlock);
   args.routed_groups = Divisor(2 * args.problem.routed.width / kBlock);
-  args.down_groups = Divisor(CeilDiv(args.problem.sizes.hidden, kParts * kBlock));
+  args.down_groups = Divisor(CeilDiv(sizes.hidden, kParts * kBlock));
+  args.down_bundles = Divisor(CeilDiv(args.down_groups.value, kBundle));
+  args.shared_tiles = args.shared.width ? CeilDiv(sizes.tokens, Geometry<Bf16>::kTileRows) : 0;
   // A small model has too few items for every SM.
-  const Sizes& sizes = args.problem.sizes;
   const int tiles = std::min(sizes.experts, sizes.tokens * sizes.top_k) + sizes.tokens / 8 + 1;
-  const int groups = std::max(2 * args.problem.routed.width, sizes.hidden / kParts) / kBlock;
-  LaunchShape shape{dim3(std::min(sms, tiles * groups)), kThreads, sizeof(Shared)};
+  const int groups = std::max(args.routed_groups.value, args.down_groups.value);
+  const int blocks = std::min(sms, tiles * groups);
+  args.late_tiles = CeilDiv(kLateItems * blocks, args.down_groups.value);
+  LaunchShape shape{dim3(blocks), 32 * kWarps, sizeof(Shared)};
   shape.overlap = true;
   return ForFormat(args.problem.format, [&](auto format) {
     return Launch(DecodeKernel<decltype(format)>, shape, stream, args);

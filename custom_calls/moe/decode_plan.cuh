@@ -21,8 +21,10 @@ struct DecodeArgs {
   const int* ids;
   // Absent if its width is 0.
   ExpertSet shared;
-  // Items for each tile, in the gate-and-up phases and in the down phases.
-  Divisor shared_groups{}, routed_groups{}, down_groups{};
+  Divisor top_k{};
+  // Claims for each tile, in the scheduler's phases.
+  Divisor shared_groups{}, routed_groups{}, down_groups{}, down_bundles{};
+  int shared_tiles = 0, late_tiles = 0;
 };
 
 // Consecutive rows that go through one expert together.

@@ -1,4 +1,4 @@
-// The ring in shared memory through which the decode kernel's producer feeds its consumers.
+// What the decode kernel's warps pass to one another in shared memory.
 #pragma once
 
 #include "moe/decode_plan.cuh"
@@ -7,65 +7,97 @@
 namespace glm::moe {
 
 // A stage has four parts. Those of a gate-and-up item follow one another along K, and those of a
-// down item are 4 x 64 rows. A consumer warp takes two of the four tiles of a part's blocks.
-inline constexpr int kParts = 4, kWarpTiles = 2, kWarpsAPart = 4 / kWarpTiles;
-inline constexpr int kConsumerWarps = kParts * kWarpsAPart;
-inline constexpr int kStages = 4;
-inline constexpr int kMaxPartBytes = 4 * Nvfp4::kBlockBytes;
+// down item are 4 x 64 rows. A consumer warp takes one of the four tiles of a part's blocks.
+inline constexpr int kParts = 4, kBlockTiles = 4;
+inline constexpr int kConsumerWarps = kParts * kBlockTiles;
+// A fourth would only lengthen the tail, in which the stages drain and memory rests.
+inline constexpr int kStages = 3;
 inline constexpr int kColumnBlockBytes = kBlock * sizeof(__nv_bfloat16);
 
 // A wider format has fewer columns in a stage, which leaves room for more tokens.
 template <typename F>
 struct Geometry {
-  static constexpr int kPartBlocks = kMaxPartBytes / F::kBlockBytes;
+  static constexpr int kPartBlocks = 4 * Nvfp4::kBlockBytes / F::kBlockBytes;
   static constexpr int kPartBytes = kPartBlocks * F::kBlockBytes;
   static constexpr int kTokenTiles = 4 / kPartBlocks;
   static constexpr int kTileRows = 8 * kTokenTiles;
-  // The padding spreads the tokens over the banks.
+  // The tokens follow the weights. The padding spreads them over the banks.
+  static constexpr int kTokenStart = kParts * kPartBytes;
   static constexpr int kTokenStride = kParts * kPartBlocks * kColumnBlockBytes + 16;
+  static constexpr int kStageBytes = kTokenStart + kTileRows * kTokenStride;
+
+  // How far a stage advances along K.
+  static constexpr int StepBlocks(bool is_down) { return (is_down ? 1 : kParts) * kPartBlocks; }
 };
 
-struct alignas(128) Stage {
-  char weights[kParts * kMaxPartBytes];
-  char tokens[Geometry<Bf16>::kTileRows * Geometry<Bf16>::kTokenStride];
-};
+inline constexpr int kStageBytes = Geometry<Nvfp4>::kStageBytes;
+static_assert(Geometry<Fp8>::kStageBytes <= kStageBytes &&
+              Geometry<Bf16>::kStageBytes <= kStageBytes && kStageBytes % 128 == 0);
 
-// What the consumers need to know of an item. No steps means no more items.
+// A tile's tokens times 64 rows of gate and up, or times `parts` x 64 rows of down.
 struct alignas(16) Item {
-  __nv_bfloat16* out;
-  float scales[2];
-  int out_stride;
-  int16_t tile, k_blocks, steps, rows;
-  int8_t parts;
-  bool is_shared, is_down;
+  Tile tile;
+  // Which of the scratch's counters tells that the tile's activations are stored.
+  uint16_t counter;
+  uint16_t first_n_block, k_blocks;
+  // The stages that it takes. None means that there are no more items.
+  uint16_t steps;
+  // The step at which to claim more work, or -1.
+  int16_t claim_step;
+  uint8_t parts;
+  bool is_shared : 1, is_down : 1;
+};
+
+// A claim brings at most this many items.
+inline constexpr int kBundle = 3;
+// No slot is written again before every warp has read it: the finisher is at most two items
+// behind the consumers, they kStages + 1 behind the weights, and those two claims behind.
+inline constexpr int kItemSlots = 16;
+static_assert(kItemSlots > 2 + kStages + 1 + 2 * kBundle);
+
+// Eight tokens' sums. An entry has two rows of weights by two tokens, as an MMA leaves them.
+struct SumBuffer {
+  struct {
+    float4 parts[kParts][kBlock / 2], padding;
+  } token_pairs[4];
 };
 
 struct Shared {
-  Stage stages[kStages];
-  // An item is announced in the slot of its first stage.
-  Item items[kStages];
-  uint64_t full[kStages], empty[kStages], planned;
-  // The tile whose activations were just stored, or -1 at the end. The two are used in turn.
-  int stored_tile[2];
+  alignas(128) char stages[kStages][kStageBytes];
+  Item items[kItemSlots];
+  SumBuffer sums;
+  uint64_t planned, wanted, announced[kItemSlots];
+  uint64_t full[kStages], empty[kStages], sums_full, sums_empty;
   Plan plan;
-  float scales[kMaxExperts * 3];
 };
 
-// Scratch holds the next item, then on other cache lines each tile's finished gate-and-up items.
+// Scratch holds the next claim, then on other cache lines each tile's finished gate-and-up items.
 inline constexpr int kFirstTileCounter = 64;
 static_assert(kFirstTileCounter + kMaxDecodeTiles + 64 <= kCounterWords);
 
-// Block barriers. Part 0 meets the chore warp at the second, and the other parts from the third on.
-inline constexpr int kPlanBarrier = kScanBarrier + 1, kStoredBarrier = kScanBarrier + 2;
-inline constexpr int kFirstSumBarrier = kScanBarrier + 3;
-
+// A warp's place in a ring of barriers.
+template <unsigned kSize>
 struct Ring {
-  int stage = 0;
-  unsigned parity = 0;
+  unsigned slot = 0, parity = 0;
 
   __device__ void Advance() {
-    if (++stage == kStages) stage = 0, parity ^= 1;
+    if (kSize == 1 || ++slot == kSize) slot = 0, parity ^= 1;
   }
 };
+
+// Calls `function` with each of the block's items in turn, and with a value of its weights' type.
+template <typename Routed, typename Function>
+__device__ __forceinline__ void ForEachItem(Shared& shared, Function function) {
+  for (Ring<kItemSlots> ring;; ring.Advance()) {
+    WaitForPhase(&shared.announced[ring.slot], ring.parity);
+    const Item item = shared.items[ring.slot];
+    if (item.steps == 0) return;
+    if (item.is_shared) {
+      function(item, Bf16{});
+    } else {
+      function(item, Routed{});
+    }
+  }
+}
 
 }  // namespace glm::moe

@@ -42,10 +42,9 @@ struct Nvfp4 {
       a[0][row] = word & kPlaces;
       a[0][2 + row] = word << 3 & kPlaces;
       a[1][row] = word << 6 & kPlaces;
-      // No one shift places the bits that are left, so a multiply makes three rotated copies of
-      // them. It also spares the logic units, which bound this code.
-      const uint64_t copies = uint64_t(word & 0x6c006c00) * (1u << 4 | 1u << 25 | 1u << 30);
-      a[1][2 + row] = (uint32_t(copies) | uint32_t(copies >> 32)) & kPlaces;
+      // No one shift places the bits that are left, so a multiply makes three shifted copies of
+      // them.
+      a[1][2 + row] = (word >> 7 & 0x00d800d8) * (1u | 1u << 5 | 1u << 11) & kPlaces;
     }
   }
 

@@ -74,8 +74,9 @@ def test_gate_and_up_keep_their_own_global_scales(kernels):
 @pytest.mark.gpu
 @pytest.mark.emulated
 def test_fewer_multiprocessors_give_the_same_bits():
-    experts = pack_experts(*random_experts("nvfp4", 5, 128, 64, jnp.bfloat16))
-    x, ids = tokens_and_routes(4, 128, 5, 2)
+    """Two blocks claim most down items in bundles, of which a tile's last is short."""
+    experts = pack_experts(*random_experts("nvfp4", 5, 1088, 64, jnp.bfloat16))
+    x, ids = tokens_and_routes(4, 1088, 5, 4)
     held = functools.partial(PORTABLE.routed_experts, max_sms=2)
     rows = rows_by_route(*run_kernel("glm_routed_experts", held, x, ids, experts))
     np.testing.assert_array_equal(rows, run(PORTABLE, x, ids, experts))
