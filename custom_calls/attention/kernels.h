@@ -115,6 +115,25 @@ struct SparseAttentionParams {
 cudaError_t LaunchSparseAttention(const SparseAttentionParams& params, bool overlap,
                                   cudaStream_t stream);
 
+// Attention for many tokens. A *unit* is up to `kUnitHeads` heads of one token.
+inline constexpr int kUnitHeads = 64;
+struct PrefillAttentionParams {
+  // The heads come in shares, as an all-to-all leaves them.
+  int shares, tokens, share_heads;
+  const Bf16* queries;        // [shares, T, share_heads, kKeyWidth]
+  const float* query_scales;  // [T]
+  float scale;
+  Pages latents;
+  const int* topk_indices;
+  int topk;
+  Bf16* outputs;  // [shares, T, share_heads, kLatent]
+  // The last `partials.tokens` units, too few to fill the device, are cut into runs.
+  Partials partials;
+};
+cudaError_t LaunchPrefillAttention(const PrefillAttentionParams& params, cudaStream_t stream);
+// Merges `params.partials` into `params.outputs`, overlapping the kernel that makes them.
+cudaError_t LaunchPrefillMerge(const PrefillAttentionParams& params, cudaStream_t stream);
+
 // Merges the runs into [T, heads, kLatent].
 cudaError_t LaunchMerge(const Partials& partials, Bf16* merged, cudaStream_t stream);
 

@@ -35,6 +35,25 @@ __device__ __forceinline__ void Pause(unsigned cycles) {
   for (const unsigned start = clock(); unsigned(clock()) - start < cycles;) continue;
 }
 
+// Gives each thread of four warps, which start with `kLaunched` registers, `kCount` of them.
+// A target without the instruction keeps what it has, and spills.
+template <int kLaunched, int kCount>
+__device__ __forceinline__ void ResizeRegisters() {
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) || defined(__CUDA_ARCH_FAMILY_SPECIFIC__)
+  if constexpr (kCount > kLaunched) {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+  } else {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+  }
+#endif
+}
+
+// One instruction, where exp2f() spends three more on subnormal results.
+__device__ __forceinline__ float Exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Global memory.
 
 // For data that is read once and that no running kernel writes, such as weights.
@@ -140,6 +159,17 @@ __device__ __forceinline__ void NamedBarrierSync(unsigned id, unsigned threads) 
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+// The same, and whether any of them passed a true `vote`.
+__device__ __forceinline__ bool NamedBarrierAny(unsigned id, unsigned threads, bool vote) {
+  unsigned any;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+      : "=r"(any)
+      : "r"(id), "r"(threads), "r"(unsigned(vote))
+      : "memory");
+  return any;
+}
+
 // A counter in global memory that publishes earlier writes to other blocks.
 
 __device__ __forceinline__ void IncrementRelease(int* counter) {
@@ -192,6 +222,13 @@ __device__ __forceinline__ void LoadMatricesTransposed(uint32_t (&out)[4], const
                : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
                : "r"(SharedAddress(row))
                : "memory");
+}
+
+__device__ __forceinline__ void StoreMatrices(void* row, const uint32_t (&in)[4]) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(SharedAddress(row)),
+      "r"(in[0]), "r"(in[1]), "r"(in[2]), "r"(in[3])
+      : "memory");
 }
 
 // Transposes an 8x8 matrix of 16-bit values that the warp holds, two to a lane.

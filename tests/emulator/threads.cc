@@ -197,7 +197,12 @@ void SyncCluster() { Arrive(cluster->barrier, cluster->live); }
 
 void SyncWarp(unsigned mask) { Post(mask, &mask, sizeof mask); }
 
-void NamedBarrierSync(unsigned id, unsigned threads) { Arrive(Me().block->named[id], threads); }
+int NamedBarrierSync(unsigned id, unsigned threads, bool vote) {
+  auto& barrier = Me().block->named[id];
+  barrier.votes += vote;
+  Arrive(barrier, threads);
+  return barrier.last_votes;
+}
 
 void WaitUntil(const std::function<bool()>& ready) {
   Thread& me = Me();

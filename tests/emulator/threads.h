@@ -27,7 +27,7 @@ char* DynamicShared(unsigned cluster_rank);
 int SyncBlock(bool vote = false);
 void SyncCluster();
 void SyncWarp(unsigned mask);
-void NamedBarrierSync(unsigned id, unsigned threads);
+int NamedBarrierSync(unsigned id, unsigned threads, bool vote = false);
 void WaitUntil(const std::function<bool()>& ready);
 // Returns once every other warp has had a turn.
 void Yield();

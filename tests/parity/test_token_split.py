@@ -63,7 +63,7 @@ def assert_ran_split(runner, by_token):
 def test_chunks_prefix_hits_and_decodes_match(case, monkeypatch, ranks, by_token):
     folder, stored = case
     (tokens,), (expected,), greedy = stored["tokens"], stored["float32"], stored["greedy"]
-    if not by_token:  # As the CUDA kernels do at TP4.
+    if not by_token:  # As the CUDA kernels do with 64 heads a rank.
         stages = kernels.REFERENCE.attention._replace(head_tile=1)
         by_head = dataclasses.replace(kernels.REFERENCE, attention=stages)
         monkeypatch.setattr(kernels, "REFERENCE", by_head)

@@ -15,6 +15,9 @@ T* SharedMemory() {
 inline void WaitForPreviousKernel() {}
 inline void LetNextKernelStart() {}
 inline void Pause(unsigned) {}
+template <int kLaunched, int kCount>
+void ResizeRegisters() {}
+inline float Exp2(float x) { return exp2f(x); }
 
 inline uint4 LoadStreaming(const void* address) {
   if (uintptr_t(address) % 16) std::abort();
@@ -82,6 +85,9 @@ inline void FenceGlobalForBulk() {}
 inline void NamedBarrierSync(unsigned id, unsigned threads) {
   emulator::NamedBarrierSync(id, threads);
 }
+inline bool NamedBarrierAny(unsigned id, unsigned threads, bool vote) {
+  return emulator::NamedBarrierSync(id, threads, vote);
+}
 inline void IncrementRelease(int* counter) { ++*counter; }
 // Polled in a loop, so the other warps get a turn first.
 inline int LoadAcquire(const int* counter) {
@@ -142,6 +148,14 @@ inline void LoadMatrices(uint32_t (&out)[4], const void* row) {
 }
 inline void LoadMatricesTransposed(uint32_t (&out)[4], const void* row) {
   emulator::LoadMatrices(out, row, true);
+}
+inline void StoreMatrices(void* row, const uint32_t (&in)[4]) {
+  if (uintptr_t(row) % 16) std::abort();
+  const emulator::Posts posts = emulator::Post(~0u, in, sizeof in);
+  const int lane = emulator::Here().lane;
+  for (int pair = 0; pair < 4; ++pair) {
+    std::memcpy(static_cast<uint32_t*>(row) + pair, posts[lane % 8 * 4 + pair] + lane / 8 * 4, 4);
+  }
 }
 inline uint32_t TransposeMatrix(uint32_t mine) {
   const emulator::Posts posts = emulator::Post(~0u, &mine, sizeof mine);

@@ -38,4 +38,4 @@ def test_a_lone_rank_reads_all_that_it_would_send(exchange):
     )
     x = np.arange(1, 32 * 3 + 1, dtype=np.float32).reshape(32, 3)
     result = jax.jit(run)(x)
-    assert len(result) == 8 and result.sum() == x.sum()
+    assert result.shape[-2] == 8 and result.sum() == x.sum()

@@ -1,6 +1,7 @@
 """One rank's attention block, as stages between which ranks may exchange.
 
-Whatever passes between two stages has the tokens on its first axis.
+Whatever passes between two stages has the tokens on its first axis, except that `attend` takes and
+gives heads in shares, one from each rank. That is an all-to-all's layout, so nothing is transposed.
 """
 
 from collections.abc import Callable
@@ -20,7 +21,7 @@ BlockOutput = tuple[jax.Array, LayerCache, jax.Array]
 
 
 class Queries(NamedTuple):
-    absorbed: jax.Array  # [T, heads, latent + rotary]
+    absorbed: jax.Array  # [T, heads, latent + rotary]; for `attend`, [shares, T, ...]
     # [T]: RMSNorm's per-token scale, applied with the softmax scale. None if it is in `absorbed`.
     scales: jax.Array | None
 
@@ -42,7 +43,7 @@ class AttentionStages(NamedTuple):
     ]
     # The cache rows [T, index_topk] of each token's best positions, then -1.
     select: Callable[[IndexQueries, Operand, TokenBatch, ModelConfig], jax.Array]
-    # The softmax-weighted latents of those rows, [T, heads, latent].
+    # The softmax-weighted latents of those rows, [shares, T, heads, latent].
     attend: Callable[[Queries, Operand, jax.Array, ModelConfig], jax.Array]
     # `attend` reads a token's rows once for this many heads. Ranks with fewer, which cost as
     # much, trade heads for tokens in a split step.
@@ -87,7 +88,8 @@ def attention_block(
         attended = stages.attend(queries, cache.latents, split.own(topk_indices), config)
         attended = split.by_head(attended)
     else:
-        attended = stages.attend(queries, cache.latents, topk_indices, config)
+        queries = Queries(queries.absorbed[None], queries.scales)
+        (attended,) = stages.attend(queries, cache.latents, topk_indices, config)
     values = _project_values(attended, weights.kv_up, config.qk_nope_head_dim)
     return project_output(values, weights), cache, topk_indices
 

@@ -19,7 +19,11 @@ from glm_jax._src.ops.attention.block import (
 )
 from glm_jax._src.ops.attention.cache import LayerCache, TokenBatch
 from glm_jax._src.ops.attention.rope import turns_per_position
-from glm_jax._src.ops.attention.sparse_attention import KERNEL_HEADS, partial_results
+from glm_jax._src.ops.attention.sparse_attention import (
+    PREFILL_HEADS,
+    partial_results,
+    prefill_partial_results,
+)
 from glm_jax._src.ops.attention.weights import INDEX_KEY_NORM_EPS, AttentionWeights
 from glm_jax._src.ops.custom_call import cuda_call
 from glm_jax._src.ops.layer_slice import Operand
@@ -125,25 +129,24 @@ def select(
 
 
 def attend(
-    queries: Queries, latents: Operand, topk_indices: jax.Array, config: ModelConfig
+    queries: Queries,
+    latents: Operand,
+    topk_indices: jax.Array,
+    config: ModelConfig,
+    target: str = "glm_prefill_attention",
 ) -> jax.Array:
     assert queries.scales is not None
-    count, heads, _ = queries.absorbed.shape
-    operands = {
-        "absorbed": queries.absorbed,
-        "query_scales": queries.scales,
-        "latents": latents,
-        "topk_indices": topk_indices,
-    }
-    # There are tokens enough to fill the device, so a selection is one run and nothing is merged.
-    results = {
-        "partials": _bfloat16(count, heads, 1, config.kv_lora_rank),
-        "log_sums": jax.ShapeDtypeStruct((count, heads, 1), jnp.float32),
-    }
-    return _run("attend", operands, results, config)["partials"].squeeze(2)
+    shares, count, heads, _ = queries.absorbed.shape
+    attended = _bfloat16(shares, count, heads, config.kv_lora_rank)
+    return cuda_call(
+        target,
+        [queries.absorbed, queries.scales, latents, topk_indices],
+        [attended, *prefill_partial_results(count, shares * heads, topk_indices.shape[1])],
+        scale=np.float32((config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5),
+    )[0]
 
 
-STAGES = AttentionStages(prepare, select, attend, KERNEL_HEADS, chain, _MAX_CHAINED_TOKENS)
+STAGES = AttentionStages(prepare, select, attend, PREFILL_HEADS, chain, _MAX_CHAINED_TOKENS)
 
 
 def _run(

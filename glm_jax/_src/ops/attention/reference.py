@@ -5,6 +5,7 @@ Each has a `jit` of its own, so that all layers share one lowering of it.
 
 import sys
 
+import einops
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -81,13 +82,14 @@ def select(
 def attend(
     queries: Queries, latents: Operand, topk_indices: jax.Array, config: ModelConfig
 ) -> jax.Array:
-    return sparse_attention_reference(
-        queries.absorbed,
+    attended = sparse_attention_reference(
+        einops.rearrange(queries.absorbed, "s t h c -> t (s h) c"),
         latents,
         topk_indices,
         latent_size=config.kv_lora_rank,
         scale=(config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5,
     )
+    return einops.rearrange(attended, "t (s h) c -> s t h c", s=len(queries.absorbed))
 
 
 def _inverse_rms(values: jax.Array, eps: float) -> jax.Array:

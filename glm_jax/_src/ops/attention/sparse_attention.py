@@ -16,8 +16,12 @@ _TOKEN_TILE = 8
 _KEY_TILE = 128
 
 _KERNEL_LATENT = 512
-KERNEL_HEADS = 16
 _KERNEL_KEYS = 64
+_DECODE_HEADS = 16
+PREFILL_HEADS = 64
+_MAX_PREFILL_RUNS = 8
+# What starting and ending a run costs in prefill, and merging them all, in tiles of keys.
+_RUN_COST, _MERGE_COST = 3, 2
 
 _Softmax = tuple[jax.Array, jax.Array, jax.Array]
 
@@ -37,10 +41,29 @@ def partial_results(tokens: int, heads: int, topk: int) -> list[jax.ShapeDtypeSt
 
     With few tokens, selections are cut into runs until every multiprocessor has a block.
     """
-    blocks = tokens * -(-heads // KERNEL_HEADS)
+    blocks = tokens * -(-heads // _DECODE_HEADS)
     tiles = -(-topk // _KERNEL_KEYS)
     run_tiles = -(-tiles // max(native.sm_count() // blocks, 1))
-    shape = (tokens, heads, -(-tiles // run_tiles))
+    return _partials(tokens, heads, -(-tiles // run_tiles))
+
+
+def prefill_partial_results(tokens: int, heads: int, topk: int) -> list[jax.ShapeDtypeStruct]:
+    """The same for prefill, where multiprocessors take 64 heads of a token each, in waves.
+
+    Only the last wave's selections are cut into runs, and only if it then ends sooner.
+    """
+    sms, tiles = native.sm_count(), -(-topk // _KERNEL_KEYS)
+    last_wave = tokens * -(-heads // PREFILL_HEADS) % sms
+
+    def cost(runs: int) -> int:
+        waves = -(-last_wave * runs // sms)
+        return waves * (-(-tiles // runs) + _RUN_COST) + _MERGE_COST * (runs > 1)
+
+    runs = min(range(1, _MAX_PREFILL_RUNS + 1), key=cost)
+    return _partials(last_wave if runs > 1 else 0, PREFILL_HEADS, runs)
+
+
+def _partials(*shape: int) -> list[jax.ShapeDtypeStruct]:
     return [
         jax.ShapeDtypeStruct((*shape, _KERNEL_LATENT), jnp.bfloat16),
         jax.ShapeDtypeStruct(shape, jnp.float32),

@@ -62,13 +62,11 @@ class TokenSplit:
         return partial if self.ranks == 1 else _scatter_sum(self, partial)
 
     def by_token(self, x: jax.Array) -> jax.Array:
-        """[dealt tokens, own heads, ...] to [own tokens, all heads, ...]."""
-        shares = einops.rearrange(x, "(r n) ... -> r n ...", r=self.ranks)
-        return einops.rearrange(_swap_shares(self, shares), "r n h ... -> n (r h) ...")
+        """[dealt tokens, own heads, ...] to [ranks, own tokens, that rank's heads, ...]."""
+        return _swap_shares(self, einops.rearrange(x, "(r n) ... -> r n ...", r=self.ranks))
 
-    def by_head(self, x: jax.Array) -> jax.Array:
+    def by_head(self, shares: jax.Array) -> jax.Array:
         """Undoes `by_token`."""
-        shares = einops.rearrange(x, "n (r h) ... -> r n h ...", r=self.ranks)
         return einops.rearrange(_swap_shares(self, shares), "r n ... -> (r n) ...")
 
 

@@ -216,7 +216,7 @@ def repeat_all_reduce(
         return (
             jnp.sum(jax.lax.psum(own, axis) != total)
             + jnp.sum(split.gather(split.sum(own)) != total)
-            + jnp.sum(split.by_token(own) != split.own(jnp.concatenate(every, 1)))
+            + jnp.sum(split.by_token(own) != jnp.stack([split.own(x) for x in every]))
         )
 
     counts = [jax.block_until_ready(count_wrong(np.uint32(calls)))]  # This one sets the links up.
