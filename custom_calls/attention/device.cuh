@@ -74,6 +74,15 @@ __device__ __forceinline__ float WarpSum(float value) {
   return value;
 }
 
+__device__ __forceinline__ unsigned WarpPrefixSum(unsigned value) {
+#pragma unroll
+  for (unsigned distance = 1; distance < 32; distance *= 2) {
+    const unsigned earlier = __shfl_up_sync(kAllLanes, value, distance);
+    if (threadIdx.x % 32 >= distance) value += earlier;
+  }
+  return value;
+}
+
 // A token's number of positions, itself included; 0 for padding.
 __device__ __forceinline__ int LengthOf(const Tokens& tokens, int token) {
   return min(tokens.positions[token] + 1, tokens.table_pages * kPageSize);

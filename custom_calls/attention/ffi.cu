@@ -156,28 +156,19 @@ class Chain {
     return ffi::Error::Success();
   }
 
-  // Scores and selects for as many tokens at a time as the score buffer has rows.
+  // Without "topk_indices", only scores.
   ffi::Error Select() {
-    const Tokens all = TokenBatch();
-    const ffi::AnyBuffer scores = At("scores"), topk_indices = At("topk_indices");
-    const int topk = Size(topk_indices, 1);
-    for (int first = 0; first < all.count; first += Size(scores, 0)) {
-      Tokens tokens = all;
-      tokens.count = std::min(Size(scores, 0), all.count - first);
-      tokens.positions += first, tokens.slots += first, tokens.slot_mapping += first;
-      const IndexScoreParams scoring = {
-          tokens,
-          attributes_.group,
-          topk,
-          PagesIn(At("index_keys")),
-          Data<uint32_t>(At("index_queries")) + size_t(first) * (kIndexHeads * kIndexWidth / 2),
-          Data<float>(At("head_weights")) + first * kIndexHeads,
-          Data<float>(scores)};
-      GLM_LAUNCH(LaunchIndexScores(scoring, Overlaps(), stream_));
-      const TopKParams selecting = {tokens, topk, scoring.scores,
-                                    Data<int>(topk_indices) + size_t(first) * topk};
-      GLM_LAUNCH(LaunchTopK(selecting, Overlaps(), stream_));
-    }
+    const bool selects = Has("topk_indices");
+    const IndexScoreParams params = {TokenBatch(),
+                                     attributes_.group,
+                                     selects ? Size(At("topk_indices"), 1) : 0,
+                                     PagesIn(At("index_keys")),
+                                     Data<uint32_t>(At("index_queries")),
+                                     Data<float>(At("head_weights")),
+                                     Data<float>(At("scores"))};
+    GLM_LAUNCH(LaunchSelect(
+        params.group ? LaunchIndexScores : LaunchPrefillScores, params, Size(At("scores"), 0),
+        selects ? Data<int>(At("topk_indices")) : nullptr, Overlaps(), stream_));
     return ffi::Error::Success();
   }
 

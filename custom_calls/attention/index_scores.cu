@@ -1,10 +1,10 @@
-// Indexer scores from paged keys. A warp keeps one token's 32 query heads in registers, and the
+// Indexer scores for small steps. A warp keeps one token's 32 query heads in registers, and the
 // warps of a block share each page through shared memory, half a page to a warp. Blocks stride over
 // a request's real pages, so the grid does not depend on the page table's width.
 
 #include <algorithm>
 
-#include "attention/device.cuh"
+#include "attention/key_pages.cuh"
 
 namespace glm::attention {
 namespace {
@@ -14,35 +14,13 @@ constexpr int kMaxWarps = 16;
 constexpr int kMaxGroup = 8;
 constexpr int kWarpKeys = kPageSize / 2;
 constexpr int kSteps = kIndexWidth / 16;
-// An odd number of 16-byte chunks keeps ldmatrix free of bank conflicts.
 template <bool kFp8>
-constexpr int kRowStride = kIndexRowBytes<kFp8> | 16;
-template <bool kFp8>
-constexpr int kPageStride = kPageSize * kRowStride<kFp8>;
+constexpr int kPageStride = kPageSize * kKeyStride<kFp8>;
 
 // Followed by the stages, of one or two pages each.
 struct Barriers {
   uint64_t landed[kStages], released[kStages];
 };
-
-template <bool kFp8>
-__device__ const char* PageAddress(const Pages& keys, int page) {
-  page = min(max(page, 0), keys.rows / kPageSize - 1);
-  return keys.data + size_t(page) * (kPageSize * kIndexRowBytes<kFp8>);
-}
-
-// Called by a half-warp. An FP8 page needs no padding, so it moves in one piece.
-template <bool kFp8>
-__device__ void CopyPage(char* to, const char* page, uint64_t* landed, int lane) {
-  constexpr int kRowBytes = kIndexRowBytes<kFp8>;
-  if constexpr (kFp8) {
-    if (lane == 0) CopyBulk(to, page, kPageSize * kRowBytes, landed);
-  } else {
-    for (int row = lane; row < kPageSize; row += 16) {
-      CopyBulk(to + row * kRowStride<kFp8>, page + row * kRowBytes, kRowBytes, landed);
-    }
-  }
-}
 
 struct Query {
   uint32_t fragments[2][kSteps][4];
@@ -70,7 +48,7 @@ __device__ __forceinline__ float ScoreKeys(const Query& query, const char* page,
   float sums[8];
 #pragma unroll
   for (int octet = 0; octet < 4; ++octet) {
-    const char* row = page + (octet * 8 + lane % 8) * kRowStride<kFp8> + lane / 8 * 16;
+    const char* row = page + (octet * 8 + lane % 8) * kKeyStride<kFp8> + lane / 8 * 16;
     float products[2][4] = {};
 #pragma unroll
     for (int part = 0; part < (kFp8 ? 2 : 4); ++part) {
@@ -104,7 +82,7 @@ __device__ __forceinline__ float ScoreKeys(const Query& query, const char* page,
   FoldAcrossLanes<2>(sums, lane);
   FoldAcrossLanes<1>(sums, lane);
   if (!kFp8) return sums[0];
-  return sums[0] * Load<float>(page + KeyOfLane(lane) * kRowStride<kFp8> + kIndexWidth);
+  return sums[0] * Load<float>(page + KeyOfLane(lane) * kKeyStride<kFp8> + kIndexWidth);
 }
 
 __device__ __forceinline__ void LoadQuery(Query& query, const IndexScoreParams& p, int token,
@@ -133,7 +111,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) IndexScores(const IndexScor
   Barriers& barriers = *SharedMemory<Barriers>();
   char* ring = reinterpret_cast<char*>(&barriers + 1);
   if (threadIdx.x < kStages) {
-    InitBarrier(barriers.landed + threadIdx.x, 1);
+    InitBarrier(barriers.landed + threadIdx.x, kFp8 ? 1 : 32);
     InitBarrier(barriers.released + threadIdx.x, blockDim.x / 32);
   }
   FenceSharedForBulk();
@@ -152,7 +130,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) IndexScores(const IndexScor
   const int early_page = first_page + lane / kStagePages * stride + lane % kStagePages;
   const int early_slot = __shfl_sync(kAllLanes, slot, 0);
   if (early_page < __shfl_sync(kAllLanes, pages, 0) && warp == 0 && lane < 4) {
-    PrefetchL2Bulk(PageAddress<kFp8>(p.keys, PagesOf(p.tokens, early_slot)[early_page]),
+    PrefetchL2Bulk(KeyPage<kFp8>(p.keys, PagesOf(p.tokens, early_slot)[early_page]),
                    kPageSize * kIndexRowBytes<kFp8>);
   }
   WaitForPreviousKernel();
@@ -178,11 +156,17 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) IndexScores(const IndexScor
       if (warp != 0 || next >= end) return;
       const unsigned stage = fetched % kStages, count = min(kStagePages, end - next);
       WaitForPhase(barriers.released + stage, (fetched++ / kStages & 1) ^ 1);
-      if (lane == 0)
-        ArriveExpecting(barriers.landed + stage, count * kPageSize * kIndexRowBytes<kFp8>);
-      if (lane / 16 < count) {
-        CopyPage<kFp8>(ring + stage * kStageBytes + lane / 16 * kPageStride<kFp8>,
-                       PageAddress<kFp8>(p.keys, next_entry), barriers.landed + stage, lane % 16);
+      char* to = ring + stage * kStageBytes + lane / 16 * kPageStride<kFp8>;
+      if constexpr (kFp8) {
+        // An FP8 page needs no padding, so it moves in one piece.
+        if (lane == 0) ArriveExpecting(barriers.landed + stage, count * kPageStride<kFp8>);
+        if (lane / 16 < count && lane % 16 == 0) {
+          CopyBulk(to, KeyPage<kFp8>(p.keys, next_entry), kPageStride<kFp8>,
+                   barriers.landed + stage);
+        }
+      } else {
+        if (lane / 16 < count) CopyBf16Page<16>(to, KeyPage<kFp8>(p.keys, next_entry), lane % 16);
+        ArriveAfterCopies(barriers.landed + stage);
       }
       __syncwarp();
       next += stride;
@@ -194,7 +178,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) IndexScores(const IndexScor
       const unsigned stage = scored % kStages;
       WaitForPhase(barriers.landed + stage, scored / kStages & 1);
       if (page < own_end) {
-        const char* keys = ring + stage * kStageBytes + half_page * kWarpKeys * kRowStride<kFp8>;
+        const char* keys = ring + stage * kStageBytes + half_page * kWarpKeys * kKeyStride<kFp8>;
         scores[page * kPageSize] = ScoreKeys<kFp8>(query, keys, lane);
       }
       __syncwarp();
@@ -224,6 +208,25 @@ cudaError_t LaunchIndexScores(const IndexScoreParams& p, bool overlap, cudaStrea
   if (p.group <= kMaxGroup / 2)
     return (p.keys.fp8 ? LaunchFor<true, 2> : LaunchFor<false, 2>)(p, overlap, stream);
   return (p.keys.fp8 ? LaunchFor<true, 1> : LaunchFor<false, 1>)(p, overlap, stream);
+}
+
+cudaError_t LaunchSelect(ScoreLauncher* score, const IndexScoreParams& all, int rows,
+                         int* topk_indices, bool overlap, cudaStream_t stream) {
+  rows = std::min(rows, kMaxScoredTokens);
+  for (int first = 0; first < all.tokens.count; first += rows) {
+    IndexScoreParams p = all;
+    p.tokens.count = std::min(rows, all.tokens.count - first);
+    p.tokens.positions += first, p.tokens.slots += first;
+    p.queries += size_t(first) * (kIndexHeads * kIndexWidth / 2);
+    p.head_weights += first * kIndexHeads;
+    if (!topk_indices) p.scores += size_t(first) * p.tokens.table_pages * kPageSize;
+    if (const cudaError_t status = score(p, overlap || first > 0, stream)) return status;
+    if (!topk_indices) continue;
+    const TopKParams selecting = {p.tokens, p.topk, p.scores,
+                                  topk_indices + size_t(first) * p.topk};
+    if (const cudaError_t status = LaunchTopK(selecting, true, stream)) return status;
+  }
+  return cudaSuccess;
 }
 
 }  // namespace glm::attention

@@ -20,6 +20,7 @@ inline constexpr int kKeyWidth = kLatent + kRotary;
 inline constexpr int kIndexHeads = 32;
 inline constexpr int kIndexWidth = 128;
 inline constexpr int kMaxSelected = 2048;
+inline constexpr int kMaxScoredTokens = 512;
 inline constexpr int kMaxHeadWidth = 256;
 
 // Row layouts are those of ops/attention/cache.py.
@@ -78,6 +79,8 @@ struct IndexScoreParams {
   float* scores;  // [T, table_pages * kPageSize]
 };
 cudaError_t LaunchIndexScores(const IndexScoreParams& params, bool overlap, cudaStream_t stream);
+// The same for up to kMaxScoredTokens, most of them in long runs of one request. Ignores `group`.
+cudaError_t LaunchPrefillScores(const IndexScoreParams& params, bool overlap, cudaStream_t stream);
 
 // The cache rows of each token's `topk` best positions, in order of position, then -1.
 struct TopKParams {
@@ -87,6 +90,12 @@ struct TopKParams {
   int* topk_indices;  // [T, topk]
 };
 cudaError_t LaunchTopK(const TopKParams& params, bool overlap, cudaStream_t stream);
+
+// Scores and selects for as many tokens at a time as `params.scores` has `rows`.
+// Without `topk_indices` it only scores, and needs a row for every token.
+using ScoreLauncher = cudaError_t(const IndexScoreParams&, bool overlap, cudaStream_t);
+cudaError_t LaunchSelect(ScoreLauncher* score, const IndexScoreParams& params, int rows,
+                         int* topk_indices, bool overlap, cudaStream_t stream);
 
 // Attention over equal runs of each token's selection, each normalized on its own.
 struct Partials {

@@ -72,15 +72,6 @@ __device__ __forceinline__ float ScoreOf(uint32_t key) {
   return __uint_as_float(key >> 31 ? key ^ 0x80000000u : ~key);
 }
 
-__device__ __forceinline__ unsigned WarpPrefixSum(unsigned value) {
-#pragma unroll
-  for (unsigned distance = 1; distance < 32; distance *= 2) {
-    const unsigned earlier = __shfl_up_sync(kAllLanes, value, distance);
-    if (threadIdx.x % 32 >= distance) value += earlier;
-  }
-  return value;
-}
-
 struct Prefix {
   unsigned before, total;
 };

@@ -1,5 +1,6 @@
 """The sparse-attention indexer: scores every earlier position and keeps the best."""
 
+import einops
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -20,6 +21,21 @@ def index_scores(queries: jax.Array, head_weights: jax.Array, keys: jax.Array) -
         "thd,tnd->thn", queries.astype(jnp.float32), keys, precision=lax.Precision.HIGHEST
     )
     return (jnp.maximum(products, 0) * head_weights.astype(jnp.float32)[:, :, None]).sum(1)
+
+
+def pack_queries(queries: jax.Array, cache_dtype: jnp.dtype) -> jax.Array:
+    """Queries [T, 32, 128] of magnitude up to 1, as the `prepare` kernel hands them to `select`."""
+    fp8 = cache_dtype == jnp.uint8
+    depth = "(step lane half pair)" if fp8 else "(step half lane pair)"
+    return einops.rearrange(
+        queries.astype(jnp.float16 if fp8 else jnp.bfloat16).view(jnp.uint16),
+        f"t (tile upper row) {depth} -> t (tile step row lane half upper pair)",
+        upper=2,
+        row=8,
+        lane=4,
+        half=2,
+        pair=2,
+    )
 
 
 def top_k_reference(scores: jax.Array, tokens: TokenBatch, topk: int) -> jax.Array:

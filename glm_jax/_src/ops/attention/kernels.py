@@ -83,7 +83,7 @@ def chain(
     results["partials"], results["log_sums"] = partial_results(count, heads, config.index_topk)
     results["values"] = _bfloat16(count, heads * config.v_head_dim)
     if topk_indices is None:
-        results |= _select_results(config, tokens)
+        results |= select_results(config, tokens)
     else:
         operands["topk_indices"] = topk_indices
     operands |= {"x": x, "down": weights.down, "query_up": weights.query_up}
@@ -120,12 +120,16 @@ def prepare(
 def select(
     queries: IndexQueries, key_pages: Operand, tokens: TokenBatch, config: ModelConfig
 ) -> jax.Array:
-    operands = _token_operands(tokens) | {
-        "index_queries": queries.queries,
-        "head_weights": queries.head_weights,
-        "index_keys": key_pages,
-    }
-    return _run("select", operands, _select_results(config, tokens), config, tokens)["topk_indices"]
+    operands = _select_operands(queries, key_pages, tokens)
+    return _run("select", operands, select_results(config, tokens), config, tokens)["topk_indices"]
+
+
+def score(
+    queries: IndexQueries, key_pages: Operand, tokens: TokenBatch, config: ModelConfig
+) -> jax.Array:
+    """The first half of `select`: scores [T, positions], undefined past each token's own."""
+    operands = _select_operands(queries, key_pages, tokens)
+    return _run("select", operands, {"scores": all_scores(tokens)}, config, tokens)["scores"]
 
 
 def attend(
@@ -160,6 +164,8 @@ def _run(
     caches = [name for name in ("latents", "index_keys") if name in operands]
     written = caches if "prepare" in stages else []
     group = tokens.tokens_per_request if tokens else None
+    # Only prefill selects in a call of its own. A group of 0 asks for its kernel.
+    mixed_group = 0 if stages == "select" else _MIXED_GROUP
     outputs = cuda_call(
         "glm_attention",
         list(operands.values()),
@@ -169,7 +175,7 @@ def _run(
         buffers=" ".join([*operands, *written, *results]),
         query_rank=np.int32(config.q_lora_rank),
         nope=np.int32(config.qk_nope_head_dim),
-        group=np.int32(min(group or _MIXED_GROUP, _MAX_GROUP)),
+        group=np.int32(min(group or mixed_group, _MAX_GROUP)),
         eps=np.float32(config.rms_norm_eps),
         index_eps=np.float32(INDEX_KEY_NORM_EPS),
         turns=tuple(turns_per_position(config.qk_rope_head_dim, config.rope_theta)),
@@ -225,8 +231,23 @@ def _projection_results(config: ModelConfig, heads: int, tokens: int, indexes: b
     return {"latent": _bfloat16(tokens, latent_width), "queries": _bfloat16(tokens, query_width)}
 
 
-def _select_results(config: ModelConfig, tokens: TokenBatch) -> _Shapes:
-    count, positions = len(tokens.positions), tokens.page_table.shape[1] * PAGE_SIZE
+def _select_operands(
+    queries: IndexQueries, key_pages: Operand, tokens: TokenBatch
+) -> dict[str, Operand]:
+    return _token_operands(tokens) | {
+        "index_queries": queries.queries,
+        "head_weights": queries.head_weights,
+        "index_keys": key_pages,
+    }
+
+
+def all_scores(tokens: TokenBatch) -> jax.ShapeDtypeStruct:
+    positions = tokens.page_table.shape[1] * PAGE_SIZE
+    return jax.ShapeDtypeStruct((len(tokens.positions), positions), jnp.float32)
+
+
+def select_results(config: ModelConfig, tokens: TokenBatch) -> _Shapes:
+    count, positions = all_scores(tokens).shape
     scored = min(count, _SCORED_TOKENS, max(_SCORE_BYTES // (4 * positions), 1))
     return {
         "topk_indices": jax.ShapeDtypeStruct((count, config.index_topk), jnp.int32),
