@@ -15,6 +15,7 @@ from glm_jax._src.ops.attention import kernels as attention_kernels
 from glm_jax._src.ops.attention import reference as attention_reference
 from glm_jax._src.ops.attention.block import AttentionStages
 from glm_jax._src.ops.hopper import experts as hopper_experts
+from glm_jax._src.ops.hopper import indexer as hopper_indexer
 from glm_jax._src.ops.hopper import sparse_attention as hopper_sparse_attention
 from glm_jax._src.ops.moe import experts, router
 
@@ -59,7 +60,9 @@ PORTABLE = Kernels(
 HOPPER = dataclasses.replace(
     PORTABLE,
     name="CUDA kernels, with Hopper's own for prefill",
-    attention=PORTABLE.attention._replace(attend=hopper_sparse_attention.attend),
+    attention=PORTABLE.attention._replace(
+        select=hopper_indexer.select, attend=hopper_sparse_attention.attend
+    ),
     routed_experts=hopper_experts.routed_experts,
     moe_block=hopper_experts.moe_block,
 )
