@@ -4,13 +4,14 @@ Routes change with every call, over 2.7 GB of experts, and only distinct experts
 """
 
 import argparse
+import functools
 from pathlib import Path
 
 from op_races import expert_workload as workload
 from op_races import harness
 
 from glm_jax._src.ops import native
-from glm_jax._src.ops.moe.experts import MAX_DECODE_TOKENS
+from glm_jax._src.ops.moe.experts import MAX_DECODE_TOKENS, routed_experts_cuda
 from glm_jax._src.tools.bench.bandwidth import read_bandwidth
 from glm_jax._src.tools.bench.report import format_table, write_report
 
@@ -21,7 +22,8 @@ MAX_PLAIN_TOKENS = 32
 def measure(layers: list[workload.Layer], tokens: int, bandwidth: float, sms: int) -> harness.Row:
     calls = workload.make_calls(tokens, 64 if tokens <= 32 else 6)
     distinct = workload.distinct_experts(calls)
-    microseconds = workload.time_kernel(layers, calls, sms)
+    kernel = functools.partial(routed_experts_cuda, max_sms=sms)
+    microseconds = workload.time_kernel(kernel, layers, calls)
     floor = distinct * workload.EXPERT_BYTES / bandwidth * 1e6
     operations = 6 * tokens * workload.TOP_K * workload.HIDDEN * workload.WIDTH
     row = {

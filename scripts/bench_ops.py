@@ -1,6 +1,7 @@
 """Races each hot op against its peers, at the shapes of one TP4 rank of GLM-5.2.
 
-Every module of scripts/op_races with a `race()` is one op. docs/expert-kernels.md has the method.
+Every module of scripts/op_races with a `race()` is one op. docs/expert-kernels.md has the method,
+and docs/attention-kernels.md that of the prefill races.
 """
 
 import argparse
@@ -16,7 +17,8 @@ from op_races import harness
 
 from glm_jax._src.tools.bench.report import format_table, write_report
 
-OPS = ("attention", "top_k", "experts", "projections")
+DECODE_OPS = ("attention", "top_k", "experts", "projections")
+OPS = (*DECODE_OPS, "prefill_indexer", "prefill_attention", "prefill_experts")
 
 
 def main() -> None:

@@ -1,12 +1,12 @@
 """Random NVFP4 experts and routes at one TP4 rank's shapes, and plain JAX code to check against."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from glm_jax._src.ops.moe.experts import routed_experts_cuda
 from glm_jax._src.ops.moe.packing import Experts, pack_experts
 from glm_jax._src.ops.moe.stored import StoredExperts
 from op_races import harness
@@ -74,18 +74,16 @@ def plain_jax(x: jax.Array, ids: jax.Array, stored: tuple[Matrix, Matrix, Matrix
     return project(hidden.astype(x.dtype), stored[2]).astype(x.dtype)
 
 
-def time_kernel(layers: list[Layer], calls: list[Call], max_sms: int | None = None) -> float:
+def time_kernel(
+    kernel: Callable[..., tuple[jax.Array, jax.Array]], layers: list[Layer], calls: list[Call]
+) -> float:
     """Checks the last four tokens of the first call, then times grouping and both GEMMs."""
-
-    def kernel(x: jax.Array, ids: jax.Array, experts: Experts) -> tuple[jax.Array, jax.Array]:
-        return routed_experts_cuda(x, ids, experts, max_sms)
-
     x, ids, index = calls[0]
     rows, route_map = jax.jit(kernel)(x, ids, layers[index].packed)
     expected = plain_jax(np.asarray(x)[-4:], np.asarray(ids)[-4:], layers[index].stored)
     harness.check_close("our kernel", np.asarray(rows)[np.asarray(route_map)[-4:]], expected)
     arguments = [(call.x, call.ids, layers[call.layer].packed) for call in calls]
-    return harness.time_jax(lambda *one: kernel(*one)[1], arguments)
+    return harness.time_jax(lambda *one: kernel(*one)[0], arguments)
 
 
 @jax.jit(static_argnums=(1, 2))

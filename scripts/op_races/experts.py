@@ -5,11 +5,13 @@ also timed without the activation between its two GEMMs.
 """
 
 import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from glm_jax._src.ops.kernels import PORTABLE, Kernels
 from op_races import expert_workload as workload
 from op_races import harness
 
@@ -17,6 +19,11 @@ CALLS = 48
 
 
 def race() -> list[harness.Row]:
+    return race_at(harness.TOKENS, CALLS, {"ours": PORTABLE})
+
+
+def race_at(sizes: Sequence[int], count: int, sets: Mapping[str, Kernels]) -> list[harness.Row]:
+    """Times `count` calls at each number of tokens, with each set of our kernels."""
     torch = harness.import_peer("torch", "torch")
     harness.import_peer("humming", "humming-kernels")
     from humming import ops
@@ -39,8 +46,8 @@ def race() -> list[harness.Row]:
         down.layer(hidden, **second)
 
     rows = []
-    for tokens in harness.TOKENS:
-        calls, arguments = workload.make_calls(tokens, CALLS), []
+    for tokens in sizes:
+        calls, arguments = workload.make_calls(tokens, count), []
         for call in calls:
             x, ids = torch.from_dlpack(call.x), torch.from_dlpack(call.ids).long()
             gate_up, down = peers[call.layer]
@@ -48,13 +55,16 @@ def race() -> list[harness.Row]:
             first, second = gate_up.options(ids, workload.TOP_K), down.options(ids, 1)
             arguments.append((call.layer, x, first, second, hidden))
         x, ids = (np.asarray(array)[:4] for array in calls[0][:2])
-        out = whole(*arguments[0]).float().cpu().numpy().reshape(tokens, workload.TOP_K, -1)
-        harness.check_close("Humming", out[:4], workload.plain_jax(x, ids, layers[0].stored), 0.02)
+        out = whole(*arguments[0]).view(tokens, workload.TOP_K, -1)[:4].float().cpu()
+        harness.check_close("Humming", out, workload.plain_jax(x, ids, layers[0].stored), 0.02)
         rows.append(
             {
                 "tokens": tokens,
                 "distinct_experts": workload.distinct_experts(calls),
-                "ours_us": workload.time_kernel(layers, calls),
+                **{
+                    f"{name}_us": workload.time_kernel(kernels.routed_experts, layers, calls)
+                    for name, kernels in sets.items()
+                },
                 "peer": "Humming",
                 "peer_us": harness.time_torch(whole, arguments),
                 "peer_gemms_only_us": harness.time_torch(gemms_only, arguments),
