@@ -26,8 +26,8 @@ from tests.support.fake_runner import FakeRunner
 ROOT = Path(__file__).parents[2]
 BUCKETS = (128, 320, 640, 1024, 2048, 4096)
 FULL_SIZE = StepCost.of_model(ModelConfig.from_folder(ROOT / "scripts/glm-5.2-nvfp4"), 4, BUCKETS)
-# `glm-jax bench prefill` on one TP4 rank on an H200 that scored every token: cached, new, ms.
-MEASURED = [(142_000, 4096, 734), (142_000, 600, 140), (16_000, 4096, 455), (256_000, 4096, 995)]
+# `glm-jax bench prefill --kernels portable` on one TP4 rank on an H200: cached, new, ms.
+MEASURED = [(16_000, 4096, 319), (142_000, 4096, 376), (256_000, 4096, 443)]
 RESULT = StepResult(dict.fromkeys(range(32), Sampled([1], None, finite=True)), {}, {})
 
 
@@ -71,8 +71,7 @@ class Traffic:
 
 @pytest.mark.parametrize(("cached", "new", "ms"), MEASURED)
 def test_estimate_matches_the_measurements(cached, new, ms):
-    unsplit = dataclasses.replace(FULL_SIZE, ranks=1)
-    assert unsplit.step_ms([(cached, new)]) == pytest.approx(ms, rel=0.03)
+    assert FULL_SIZE.step_ms([(cached, new)]) == pytest.approx(ms, rel=0.03)
 
 
 def test_ranks_share_the_indexer_only_in_a_split_step():
@@ -144,7 +143,7 @@ def test_threshold_lets_long_prompts_share_a_step():
     assert [count for _, count in chunks] == [1500, 1500, 1096]
 
 
-@pytest.mark.parametrize(("threshold", "largest"), [(0, 1024 - 4), (300, 300)])
+@pytest.mark.parametrize(("threshold", "largest"), [(0, 2048 - 4), (300, 300)])
 def test_engine_limits_chunks_and_the_benchmark_counts_their_steps(threshold, largest):
     alone, beside = [], []
 
@@ -153,11 +152,11 @@ def test_engine_limits_chunks_and_the_benchmark_counts_their_steps(threshold, la
             (beside if plan.decodes else alone).extend(len(c.token_ids) for c in plan.chunks)
             return super().launch(plan)
 
-    runner = Runner(Sizes(4096, 2, 2048, 3, 128))
+    runner = Runner(Sizes(8192, 2, 4096, 3, 256))
     runner.buckets = make_buckets(runner.sizes, fine=True)
     model = {"model": str(ROOT / "scripts/glm-5.2-nvfp4"), "load_format": "dummy"}
     config = EngineConfig(**model, tensor_parallel_size=4, long_prefill_token_threshold=threshold)
     with Engine(config, RankGroup(runner)) as engine:
-        _, row = bench_stall.measure(engine, tokens=2048, context=10)
-    assert (alone, max(beside), sum(beside)) == ([2048, 10], largest, 2048)
+        _, row = bench_stall.measure(engine, tokens=4096, context=10)
+    assert (alone, max(beside), sum(beside)) == ([4096, 10], largest, 4096)
     assert row["steps"] >= len(beside) and row["longest_wait_ms"] > 0

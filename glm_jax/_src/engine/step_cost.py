@@ -16,8 +16,8 @@ MAX_STEP_MS = 180.0
 # Fitted to `glm-jax bench prefill --kernels portable` on one TP4 rank of GLM-5.2-NVFP4 on an H200.
 # Those kernels are the slower ones. The measurements are in tests/engine/test_step_cost.py.
 _MS_PER_EXPERT_BYTE = 3.33e-10
-_MS_PER_TOKEN_AND_WEIGHT = 6.6e-12
-_MS_PER_INDEXER_PRODUCT = 5.1e-12
+_MS_PER_TOKEN_AND_WEIGHT = 7.05e-12
+_MS_PER_INDEXER_PRODUCT = 5.55e-12
 
 _BYTES_PER_WEIGHT = {"nvfp4": 9 / 16, "fp8": 1, "dense": 2}
 
