@@ -2,7 +2,7 @@
 #pragma once
 
 #include "hopper/experts_ring.cuh"
-#include "hopper/wgmma_odd.cuh"
+#include "hopper/wgmma.cuh"
 
 namespace glm::hopper::experts {
 
