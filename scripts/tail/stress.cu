@@ -122,6 +122,7 @@ class Stress {
     Plan plan;
     std::vector<AllReduceNormOperands> all;
     auto* all_on_device = Allocate<AllReduceNormOperands>(calls * kRanks);
+    int last_tokens = 0;
     for (int call = 0; call < calls; ++call) {
       const int tokens = call == 0 ? kMaxTokens : RandomTokens();
       const std::vector<AllReduceNormOperands> ranks = RandomCall(tokens);
@@ -131,8 +132,10 @@ class Stress {
       for (int rank = 0; rank < kRanks; ++rank) all.push_back(ranks[rank % group_.size()]);
       const int late_rank = Between(1, 16) == 1 ? Between(0, group_.size() - 1) : -1;
       plan.delayed_calls += late_rank >= 0;
-      // Only small calls start early, and not in a row: waiting blocks could crowd out a peer's.
-      const bool overlap = call % 2 && tokens <= 8;
+      // Only a small call after a small one starts early, and never two in a row. Its waiting
+      // blocks would leave no room on this one GPU for a peer's large call.
+      const bool overlap = call % 2 && std::max(tokens, last_tokens) <= 8;
+      last_tokens = tokens;
       plan.launches.push_back([this, ranks, late_rank, overlap](int rank) {
         if (rank == late_rank) return LaunchLate(rank, ranks[rank]);
         group_.AllReduceNorm(rank, ranks[rank], overlap);
