@@ -2,6 +2,7 @@
 
 import pytest
 
+from glm_jax._src.ops.comm.allreduce_norm import TARGET
 from glm_jax._src.tools.profile.comparison import ROUNDS, Comparison, Estimate, Variant
 from glm_jax._src.tools.profile.hlo_schedule import read_schedule
 from glm_jax._src.tools.profile.tail_summary import Launch, TraceError, label_kernels, summarize
@@ -72,3 +73,19 @@ def test_the_interval_is_students():
 def test_a_gain_below_the_noise_floor_is_not_claimed(noise, verdict):
     fused = Variant(Estimate(9.9, 0.01), Estimate(-1.0, 0.1), 0, 0, 1.0, None, "")
     assert verdict in Comparison(1, 64, {"fused": fused}, Estimate(noise, 0.1)).verdict
+
+
+def test_only_the_first_exchange_of_a_joined_call_is_a_tail():
+    exchange = (
+        '{{attributes = {{has_shared = {0}, unfinalized = {0}}}, target = "' + TARGET + '"}}'
+    ).format
+    layer = (
+        '  %layer = f32[4]{0} custom-call(%x), custom_call_target="glm_sequence", '
+        f"backend_config={{call000 = {exchange('true')}, call002 = {exchange('false')}}}, "
+        'metadata={op_name="a/moe_tail/glm_sequence"}'
+    )
+    schedule = read_schedule(f"ENTRY %main (x: f32[4]) -> f32[4] {{\n{layer}\n}}\n")
+    symbols = ["AllReduceNormKernel", "Attention", "AllReduceNormKernel", "Experts"]
+    launches = label_kernels(back_to_back(symbols * 2), schedule)
+    tail = "finalize + shared add + all-reduce + norm"
+    assert [launch.stages for launch in launches] == [tail, "", "", ""] * 2
