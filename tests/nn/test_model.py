@@ -9,9 +9,16 @@ import pytest
 from flax import nnx
 
 from glm_jax import GlmError, GlmForCausalLM
+from glm_jax._src.core.model_config import ModelConfig
 from glm_jax._src.nn import functional
 from glm_jax._src.weights.shards import Checkpoint
-from tests.support.checkpoints import make_checkpoint, make_config, make_prompt, make_tensors
+from tests.support.checkpoints import (
+    make_checkpoint,
+    make_config,
+    make_prompt,
+    make_tensors,
+    move_mtp_layer_out_of_the_index,
+)
 from tests.support.dense_model import DenseModel
 
 SIZES = {"num_hidden_layers": 2, "index_topk": 8}
@@ -122,6 +129,62 @@ def test_lora_trains_alone_and_is_merged_when_saved(folder, tmp_path):
     reference.tensors = {name: saved.read(name).astype(float) for name in reference.tensors}
     assert len(saved) == len(reference.tensors)
     np.testing.assert_allclose(after, reference.logits(tokens[0]), 0, 1e-4)
+
+
+def test_overwriting_leaves_nothing_of_the_old_checkpoint_in_force(model, tmp_path):
+    make_checkpoint(tmp_path, "modelopt-nvfp4", seed=1, mtp=True, **SIZES)
+    move_mtp_layer_out_of_the_index(tmp_path)
+    declared = {"quantization": {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(declared))
+    (tmp_path / "optimizer.safetensors").write_bytes(b"kept")
+    model.save_pretrained(tmp_path, overwrite=True)
+
+    again = GlmForCausalLM.from_pretrained(tmp_path, dtype=jnp.float32).state_dict()
+    for name, weight in model.state_dict().items():
+        np.testing.assert_array_equal(again[name], weight, strict=True)
+    assert ModelConfig.from_folder(tmp_path) == model.config
+    assert (tmp_path / "optimizer.safetensors").read_bytes() == b"kept"
+
+
+def test_a_model_saved_without_the_mtp_layer_does_not_inherit_an_old_one(tmp_path):
+    source = make_checkpoint(tmp_path / "source", mtp=True, **SIZES)
+    move_mtp_layer_out_of_the_index(source)
+    (tmp_path / "saved").mkdir()
+    (source / "mtp.safetensors").rename(tmp_path / "saved/mtp.safetensors")
+    GlmForCausalLM.from_pretrained(source).save_pretrained(tmp_path / "saved", overwrite=True)
+    assert len(GlmForCausalLM.from_pretrained(tmp_path / "saved").model.layers) == 2
+
+
+def test_overwriting_a_folder_of_links_leaves_their_targets_alone(model, tmp_path):
+    """A Hugging Face snapshot is one, and other revisions share its targets."""
+    targets = make_checkpoint(tmp_path / "targets", "fp8-block", **SIZES)
+    (targets / "generation_config.json").write_text("{}")
+    before = {path.name: path.read_bytes() for path in targets.iterdir()}
+    (tmp_path / "links").mkdir()
+    for name in before:
+        (tmp_path / "links" / name).symlink_to(targets / name)
+    model.save_pretrained(tmp_path / "links", overwrite=True)
+    assert {path.name: path.read_bytes() for path in targets.iterdir()} == before
+    assert "eos_token_id" in (tmp_path / "links/generation_config.json").read_text()
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_saving_replaces_no_file_unasked(model, tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(GlmError, match=f"holds {name}.*overwrite=True"):
+        model.save_pretrained(tmp_path)
+    with pytest.raises(GlmError, match=f"cannot save.*{name}"):
+        model.save_pretrained(tmp_path / name)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize("name", ["dtype", "param_dtype"])
+@pytest.mark.parametrize("dtype", [jnp.int8, jnp.float8_e4m3fn, "auto"])
+def test_a_type_that_would_ruin_the_weights_is_refused(folder, name, dtype):
+    with pytest.raises(GlmError, match=f"^{name} must be bfloat16"):
+        GlmForCausalLM.from_pretrained(folder, **{name: dtype})
+    with pytest.raises(GlmError, match=f"^{name} must be bfloat16"):
+        GlmForCausalLM.from_config(make_config(), rngs=nnx.Rngs(0), **{name: dtype})
 
 
 @pytest.mark.slow

@@ -108,11 +108,10 @@ class GlmForCausalLM(nnx.Module):
         Parameters have `param_dtype`, or else `dtype`. They are split along `tp_axis` of `mesh`,
         and the batch along its other axes.
         """
+        stored = pretrained.parameter_dtype(dtype, param_dtype)
         folder = find_model(None if model is None else os.fspath(model), revision)
         origin, placement = pretrained.Origin.of_folder(folder.path), Placement(mesh, tp_axis)
-        weights = pretrained.load(
-            origin.config, Checkpoint(folder), param_dtype or dtype, placement
-        )
+        weights = pretrained.load(origin.config, Checkpoint(folder), stored, placement)
         return cls(origin, weights, dtype, placement)
 
     @classmethod
@@ -127,8 +126,9 @@ class GlmForCausalLM(nnx.Module):
         tp_axis: str | None = "tp",
     ) -> Self:
         """An untrained model, from the contents of a `config.json`."""
+        stored = pretrained.parameter_dtype(dtype, param_dtype)
         origin, placement = pretrained.Origin.of_config(config), Placement(mesh, tp_axis)
-        weights = pretrained.initialize(origin.config, param_dtype or dtype, placement, rngs)
+        weights = pretrained.initialize(origin.config, stored, placement, rngs)
         return cls(origin, weights, dtype, placement)
 
     def state_dict(self) -> pretrained.StateDict:

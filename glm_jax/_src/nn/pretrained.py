@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -34,6 +33,7 @@ _COMPANION_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
 )
+_USABLE_DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +54,11 @@ class Origin:
     @classmethod
     def of_config(cls, raw: Mapping[str, Any]) -> Self:
         return cls(ModelConfig.from_dict(raw), json.dumps(dict(raw)), None)
+
+    def companions(self) -> dict[str, bytes]:
+        """The files that go with the weights, by name."""
+        paths = [self.folder / name for name in _COMPANION_FILES] if self.folder else []
+        return {path.name: path.read_bytes() for path in paths if path.exists()}
 
 
 def load(
@@ -113,6 +118,19 @@ def initialize(
     return weights
 
 
+def parameter_dtype(dtype: DTypeLike, param_dtype: DTypeLike | None) -> DTypeLike:
+    """`param_dtype`, or else `dtype`. A cast to a quantized type would ruin the weights."""
+    stored = dtype if param_dtype is None else param_dtype
+    for name, kind in (("dtype", dtype), ("param_dtype", stored)):
+        try:
+            usable = jnp.dtype(kind) in _USABLE_DTYPES
+        except TypeError:
+            usable = False
+        if not usable:
+            raise ConfigError(f"{name} must be bfloat16, float16, float32 or float64, not {kind!r}")
+    return stored
+
+
 def _dtype_of(name: str, dtype: DTypeLike) -> np.dtype:
     return jnp.dtype(jnp.float32 if name.endswith("e_score_correction_bias") else dtype)
 
@@ -125,7 +143,7 @@ class StateDict(Mapping[str, jax.Array]):
     """A view of a model's weights. An adapter is merged when its weight is looked up."""
 
     def __init__(self, model: Any, config: ModelConfig, *, has_mtp: bool) -> None:
-        self._model = model
+        self._model, self.has_mtp = model, has_mtp
         self.parameters = parameters(config, has_mtp=has_mtp)
 
     def __iter__(self) -> Iterator[str]:
@@ -160,20 +178,25 @@ def _merged(name: str, module: Any, leaf: str) -> jax.Array:
 
 
 def save(folder: Path, origin: Origin, state: StateDict, *, overwrite: bool) -> None:
-    if not overwrite and any(folder.glob("*.safetensors")):
-        raise CheckpointError(f"{folder} holds a checkpoint; pass overwrite=True to replace it")
     config = json.loads(origin.config_json)
     for key in ("quantization_config", "torch_dtype"):
         config.pop(key, None)
     config["dtype"] = state["model.embed_tokens.weight"].dtype.name
+    if not state.has_mtp:  # Or a reader would take the layer from any older file in the folder.
+        config["num_nextn_predict_layers"] = 0
     # One parameter at a time comes to the host, and leaves it with its shard.
     tensors = (
         tensor
         for name, parameter in state.parameters.items()
         for tensor in parameter.as_stored(name, np.asarray(state[name]))
     )
-    writer.write_checkpoint(folder, config, tensors)
-    if origin.folder is not None and origin.folder.resolve() != folder.resolve():
-        for file in _COMPANION_FILES:
-            if (origin.folder / file).exists():
-                shutil.copyfile(origin.folder / file, folder / file)
+    try:
+        companions = origin.companions()
+        names = ("*.safetensors", "config.json", *companions)
+        if not overwrite and (held := [path for name in names for path in folder.glob(name)]):
+            raise CheckpointError(
+                f"{folder} holds {held[0].name}; pass overwrite=True to replace its checkpoint"
+            )
+        writer.write_checkpoint(folder, config, tensors, companions=companions)
+    except OSError as error:
+        raise CheckpointError(f"cannot save to {folder}: {error}") from error

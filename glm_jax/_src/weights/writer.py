@@ -16,6 +16,8 @@ from glm_jax._src.weights.shards import INDEX_FILE
 _E2M1_MAX = np.float32(6)
 _E4M3_MAX = np.float32(448)
 _E4M3_SMALLEST = np.float32(2**-9)
+# What new weights replace or outdate.
+_OLD_WEIGHTS = ("model*.safetensors", INDEX_FILE, "hf_quant_config.json")
 
 
 def encode_matrix(name: str, matrix: np.ndarray, format: Format) -> dict[str, np.ndarray]:
@@ -83,31 +85,49 @@ def write_checkpoint(
     config: Mapping[str, Any],
     tensors: Mapping[str, np.ndarray] | Iterable[tuple[str, np.ndarray]],
     *,
+    companions: Mapping[str, bytes] | None = None,
     shard_bytes: int = 5 << 30,
 ) -> None:
-    """Writes config.json and the tensors: one file, or numbered shards with their index.
+    """Writes config.json, the `companions` and the tensors: one file, or numbered shards.
 
-    It holds one shard in memory. Weights already in `folder` stay until all the new are written.
+    It holds one shard in memory. What is in `folder` stays until everything new is written. Files
+    are then replaced, never written to, since they may be links that other checkpoints share.
     """
     folder.mkdir(parents=True, exist_ok=True)
     pairs = tensors.items() if isinstance(tensors, Mapping) else tensors
-    with tempfile.TemporaryDirectory(dir=folder) as staging:
-        sizes = []
-        for number, shard in enumerate(_split(pairs, shard_bytes)):
-            _save(shard, Path(staging, str(number)))
-            sizes.append({name: tensor.nbytes for name, tensor in shard.items()})
-        for stale in [*folder.glob("model*.safetensors"), *folder.glob(INDEX_FILE)]:
-            stale.unlink()
-        weight_map: dict[str, str] = {}
-        for number, names in enumerate(sizes):
-            part = f"-{number + 1:05}-of-{len(sizes):05}" if len(sizes) > 1 else ""
-            Path(staging, str(number)).rename(folder / f"model{part}.safetensors")
-            weight_map |= dict.fromkeys(names, f"model{part}.safetensors")
-    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-    if len(sizes) > 1:
-        total_size = sum(sum(shard.values()) for shard in sizes)
-        index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
-        (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n")
+    stale = {path for pattern in _OLD_WEIGHTS for path in folder.glob(pattern)}
+    with tempfile.TemporaryDirectory(dir=folder) as name:
+        staging = Path(name)
+        index = _write_shards(staging, _split(pairs, shard_bytes))
+        files = {**(companions or {}), "config.json": _as_json(config)}
+        # Without an index, any other such file in the folder would be read as a shard.
+        if len({*staging.iterdir(), *folder.glob("*.safetensors")} - stale) > 1:
+            files[INDEX_FILE] = _as_json(index)
+        for file, content in files.items():
+            (staging / file).write_bytes(content)
+        for path in stale:
+            path.unlink()
+        for path in list(staging.iterdir()):
+            path.replace(folder / path.name)
+
+
+def _write_shards(folder: Path, shards: Iterable[dict[str, np.ndarray]]) -> dict[str, Any]:
+    """Returns their index. Their names are known only once the last is written."""
+    sizes = []
+    for number, shard in enumerate(shards):
+        _save(shard, folder / str(number))
+        sizes.append({name: tensor.nbytes for name, tensor in shard.items()})
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(sizes):
+        part = f"-{number + 1:05}-of-{len(sizes):05}" if len(sizes) > 1 else ""
+        (folder / str(number)).rename(folder / f"model{part}.safetensors")
+        weight_map |= dict.fromkeys(names, f"model{part}.safetensors")
+    total_size = sum(sum(shard.values()) for shard in sizes)
+    return {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+
+
+def _as_json(value: Mapping[str, Any]) -> bytes:
+    return (json.dumps(value, indent=2) + "\n").encode()
 
 
 def _split(
