@@ -53,6 +53,14 @@ def test_system_message_stays_where_it_was_sent(server):
     assert "<|user|>hello<|system|>Hurry.<|assistant|>" in prompt
 
 
+@pytest.mark.parametrize("content", [[], [{"type": "container_upload", "file_id": "f"}]])
+def test_user_message_with_nothing_to_render_still_ends_the_reply_before_it(server, content):
+    history = [*HELLO, {"role": "assistant", "content": "Hi."}]
+    prompt = prompt_of(server, [*history, {"role": "user", "content": content}])
+    assert prompt == prompt_of(server, [*history, {"role": "user", "content": ""}])
+    assert prompt.endswith("Hi.<|user|><|assistant|><think>")
+
+
 def test_results_may_hold_images_documents_and_deferred_tools(server):
     tools = [READ, {"name": "grep", "input_schema": {}, "defer_loading": True}]
     tools.append({"type": "web_search_20250305", "name": "web_search"})

@@ -74,6 +74,7 @@ def test_reasoning_switches_reach_the_template(server):
         ("conversation", "conv_1", "stores nothing"),
         ("background", True, "stores nothing"),
         ("input", [{"type": "item_reference", "id": "rs_1"}], "stores nothing"),
+        ("input", [], "`input` holds no message"),
         ("tools", [{"type": "custom", "name": "patch"}], "custom"),
         ("tools", [TOOLS[1], SPAWN | {"name": "agents__spawn"}], "both be called"),
         ("text", {"format": {"type": "json_schema", "name": "a"}}, "`schema`"),

@@ -89,6 +89,8 @@ def _system(blocks: list[Block]) -> Iterator[Json]:
 
 
 def _user(blocks: list[Block]) -> Iterator[Json]:
+    if not blocks:  # Left out, it would turn the reply before it into one to continue.
+        yield {"role": "user", "content": ""}
     for is_result, run in itertools.groupby(blocks, lambda block: block.type == "tool_result"):
         if not is_result:
             yield {"role": "user", "content": _parts(list(run))}

@@ -73,6 +73,8 @@ def to_chat_messages(instructions: str | None, items: Sequence[Item]) -> list[Js
             message = f"input[{i}]: an item of type {kind[:40]!r} {why}."
             raise ApiError(400, "invalid_request", message, param="input")
         previous = kind
+    if not messages:
+        raise ApiError(400, "invalid_request", "`input` holds no message.", param="input")
     return messages
 
 
