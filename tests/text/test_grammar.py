@@ -239,6 +239,8 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(walker):
         ({"json": {"$ref": "other.json"}}, "other.json"),
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
         ({"json": {"not": {}, "x-guidance": {"lenient": True}}}, '"not"'),
+        ({"json": {"$ref": "#"}}, "no reply can satisfy it"),
+        ({"grammar": "start: start"}, "no reply can satisfy it"),
         ({"json": "{"}, "not valid JSON"),
         ({"json": "[]"}, "JSON object"),
         ({"json": {"const": {1}}}, "holds a set"),

@@ -233,4 +233,6 @@ def _first_step_error(matcher: llguidance.LLMatcher, vocabulary: Vocabulary) -> 
 
 def _refusal(what: str, cause: str) -> RequestError:
     cause = re.sub(r"\s+", " ", re.split("<non-verbose|<backtrace", cause)[0]).strip()
+    if cause.startswith("NoExtension"):  # llguidance's word for a mask that allows no token.
+        cause = "no reply can satisfy it; does a rule or a $ref lead only to itself?"
     return RequestError(f"{what} cannot be enforced: {cause:.400}")
