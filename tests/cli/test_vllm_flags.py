@@ -175,6 +175,8 @@ def test_config_file_reads_as_written_and_the_command_line_wins(tmp_path, encodi
         (b"- port", "lines of `flag: value`"),
         (b"port: 1\n\thost: a", "line 2"),
         (b"model: mod\xe8le", "UTF-8"),
+        (b"# model: mine\n", "must hold lines"),
+        (b"max-num-seqs: 2\nport: 1\nmax_num_seqs: 3", "line 3 sets `max_num_seqs` a second time"),
     ],
 )
 def test_mistake_in_a_config_file_names_the_file(tmp_path, refusal, data, cause):

@@ -75,7 +75,7 @@ class Parser(argparse.ArgumentParser):
         try:
             data = Path(path).read_bytes()
             # Read as text too, since YAML would make 5.2 of the name 5.20, and 83 of the key 0123.
-            typed, texts = yaml.safe_load(data) or {}, yaml.load(data, yaml.BaseLoader)
+            typed, texts = yaml.safe_load(data), yaml.load(data, yaml.BaseLoader)
         except OSError as error:
             self.error(f"cannot read it: {error.strerror}")
         except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may hold a key.
@@ -85,6 +85,11 @@ class Parser(argparse.ArgumentParser):
             self.error(f"it is not valid YAML in UTF-8 or UTF-16: {' '.join(str(error).split())}")
         if not isinstance(typed, dict):
             self.error("it must hold lines of `flag: value`")
+        seen: set[str] = set()
+        for node, _ in yaml.compose(data).value:  # Loading keeps only the last of equal keys.
+            if (name := node.value.replace("_", "-")) in seen:
+                self.error(f"line {node.start_mark.line + 1} sets `{node.value}` a second time")
+            seen.add(name)
         for key, value in typed.items():
             name, dot, inner = str(key).partition(".")
             flag = "--" + name.replace("_", "-")
