@@ -47,6 +47,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urllib.parse.unquote(urllib.parse.urlsplit(self.path).path)
         hub.requests.append(path)
+        if stored := re.fullmatch(r"/storage/(\w+)/(.*)", path):
+            return self._send_file(*stored.groups())
         route = rf"(?:/api/models)?/{REPO}(?:/(revision|tree|resolve)/([^/]+)/?(.*))?"
         if not (found := re.fullmatch(route, path)):
             return self._refuse(404, "RepoNotFound")
@@ -54,6 +56,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if not (commit := hub.refs.get(revision or "main")):
             return self._refuse(404, "RevisionNotFound")
         files = hub.commits[commit]
+        if kind == "resolve" and file.endswith(".safetensors") and self.command == "GET":
+            # As on the Hub, large files lie elsewhere.
+            return self._send(302, b"", {"Location": f"{hub.url}/storage/{commit}/{file}"})
         if kind == "resolve":
             return self._send_file(commit, file)
         if kind == "tree":

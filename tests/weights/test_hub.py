@@ -64,6 +64,16 @@ def test_only_needed_files_are_fetched_the_mtp_layer_among_them(hub, tmp_path):
     assert {file for _, file in hub.downloads} == needed
 
 
+def test_away_from_a_terminal_a_download_logs_its_progress_and_draws_no_bar(
+    publish, capsys, caplog
+):
+    publish()
+    with caplog.at_level("INFO", "glm_jax"):
+        download()
+    assert "\r" not in capsys.readouterr().err
+    assert caplog.messages[-1] == f"Downloading {REPO}: 3 of 3 shards"
+
+
 def test_revision_and_download_dir_are_followed(hub, publish, tmp_path):
     old, new = publish("v1", seed=1), publish(seed=2)
     elsewhere = tmp_path / "elsewhere"

@@ -3,11 +3,13 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from glob import escape
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors, utils
+from tqdm.auto import tqdm
 
 from glm_jax._src.core import progress
 from glm_jax._src.core.errors import CheckpointError
@@ -23,6 +25,14 @@ _SMALL_FILES = (
     INDEX_FILE,
 )
 _TIMEOUT_SECONDS = 60
+_PARALLEL_SHARDS = 8
+
+
+class _NoBar(tqdm):
+    """The Hub's client would draw its bar of files into a log too."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
 
 
 class HubFolder(ShardFolder):
@@ -30,14 +40,19 @@ class HubFolder(ShardFolder):
 
     def __init__(self, repo_id: str, revision: str | None, download_dir: str | None) -> None:
         self._repo_id, self._download_dir = repo_id, download_dir
-        super().__init__(self._download(revision, _SMALL_FILES))
+        with self._explained("the files"):
+            folder = huggingface_hub.snapshot_download(
+                repo_id,
+                revision=revision,
+                cache_dir=download_dir,
+                allow_patterns=list(_SMALL_FILES),
+                tqdm_class=_NoBar,
+            )
+        super().__init__(Path(folder))
         self.commit = self.path.name
         if not (self.path / "config.json").exists():
             # For a model that is gated, the Hub's client falls back on whatever it has cached.
-            with self._explained("config.json"):
-                huggingface_hub.hf_hub_download(
-                    repo_id, "config.json", revision=self.commit, cache_dir=download_dir
-                )
+            self._download("config.json")
 
     def names(self) -> set[str]:
         try:
@@ -78,24 +93,27 @@ class HubFolder(ShardFolder):
             return bytes(start[:count]), int(size.rpartition("/")[2])
 
     def fetch(self, shards: Sequence[str]) -> None:
-        if absent := [shard for shard in shards if not (self.path / shard).is_file()]:
-            with progress.phase(f"Downloading {len(absent)} shards of {self._repo_id}"):
-                self._download(self.commit, absent)
+        if not (absent := [shard for shard in shards if not (self.path / shard).is_file()]):
+            return
+        pool = ThreadPoolExecutor(_PARALLEL_SHARDS, "glm-jax-download")
+        try:
+            with progress.phase(f"Downloading {self._repo_id}", len(absent), "shard") as phase:
+                for future in as_completed([pool.submit(self._download, name) for name in absent]):
+                    future.result()
+                    phase.update()
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     @functools.cached_property
     def _remote_files(self) -> set[str]:
         with self._explained("the list of files"):
             return set(huggingface_hub.HfApi().list_repo_files(self._repo_id, revision=self.commit))
 
-    def _download(self, revision: str | None, files: Sequence[str]) -> Path:
-        with self._explained("the files"):
-            folder = huggingface_hub.snapshot_download(
-                self._repo_id,
-                revision=revision,
-                cache_dir=self._download_dir,
-                allow_patterns=[escape(file) for file in files],
+    def _download(self, file: str) -> None:
+        with self._explained(file):
+            huggingface_hub.hf_hub_download(
+                self._repo_id, file, revision=self.commit, cache_dir=self._download_dir
             )
-        return Path(folder)
 
     @contextlib.contextmanager
     def _explained(self, what: str) -> Iterator[None]:
