@@ -1,3 +1,4 @@
+import gzip
 import itertools
 import json
 
@@ -58,6 +59,19 @@ def test_bad_request_gets_a_400_that_names_the_cause(server, path, body, cause):
     assert response.status_code == 400
     assert cause in response.json()["error"]["message"]
     wait_until(server.is_idle)
+
+
+def test_body_from_a_file_with_a_byte_order_mark_reads_as_one_without(server):
+    body = '{"prompt": "a\ufeffb"}'
+    expected = server.http.post("/tokenize", content=body.encode())
+    marked = server.http.post("/tokenize", content=body.encode("utf-8-sig"))
+    assert (marked.status_code, marked.json()) == (200, expected.json())
+
+
+def test_compressed_body_is_refused_as_such(server):
+    body = gzip.compress(b'{"prompt": "a"}')
+    response = server.http.post(COMPLETIONS, content=body, headers={"Content-Encoding": "gzip"})
+    assert response.status_code == 415 and "uncompressed" in response.json()["error"]["message"]
 
 
 @pytest.mark.parametrize(

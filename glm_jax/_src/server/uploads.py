@@ -1,6 +1,7 @@
 """Reads request bodies, within a bound on each and a bound on all together."""
 
 import asyncio
+import codecs
 import contextlib
 from collections.abc import AsyncIterator
 
@@ -17,6 +18,7 @@ _LARGE_BYTES = 1 << 20
 # After this much an upload pauses, and all of them share one pause.
 _TURN_BYTES = 1 << 18
 _TURN_SECONDS = 0.001
+_COMPRESSIONS = ("br", "deflate", "gzip", "zstd")
 
 
 class Uploads:
@@ -29,6 +31,9 @@ class Uploads:
     async def read(self, request: Request) -> AsyncIterator[bytearray]:
         """The body. It counts against the budget, and keeps its bytes, until the block ends."""
         self._check_size(int(request.headers.get("content-length", 0)))
+        if request.headers.get("content-encoding", "").lower() in _COMPRESSIONS:
+            message = "The body has a Content-Encoding. Send it uncompressed."
+            raise ApiError(415, "compressed_body", message)
         data, loop = bytearray(), asyncio.get_running_loop()
         connection, deadline = Connection.of(request.scope), asyncio.timeout(None)
 
@@ -62,6 +67,8 @@ class Uploads:
                 message = "The server holds too many uploads (--max-upload-mib). Try again shortly."
                 raise ApiError(503, "too_many_uploads", message)
             connection.pool.require_room()
+            if data.startswith(codecs.BOM_UTF8):  # As `curl -d @FILE` sends a file from Windows.
+                del data[: len(codecs.BOM_UTF8)]
             yield data
         finally:
             share.close()
