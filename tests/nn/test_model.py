@@ -178,6 +178,20 @@ def test_saving_replaces_no_file_unasked(model, tmp_path, name):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
+def test_from_config_names_what_it_takes(model, folder):
+    for config in (model.config, folder):
+        with pytest.raises(GlmError, match="contents of a config"):
+            GlmForCausalLM.from_config(config, rngs=nnx.Rngs(0))
+    with pytest.raises(GlmError, match=r"nnx.Rngs\(0\)"):
+        GlmForCausalLM.from_config(make_config(), rngs=jax.random.key(0))
+
+
+def test_a_head_that_was_asked_to_be_tied_is_saved_as_its_own(tmp_path):
+    config = {**make_config(), "tie_word_embeddings": True}
+    GlmForCausalLM.from_config(config, rngs=nnx.Rngs(0)).save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["tie_word_embeddings"] is False
+
+
 @pytest.mark.parametrize("name", ["dtype", "param_dtype"])
 @pytest.mark.parametrize("dtype", [jnp.int8, jnp.float8_e4m3fn, "auto"])
 def test_a_type_that_would_ruin_the_weights_is_refused(folder, name, dtype):
@@ -243,6 +257,9 @@ def test_experts_are_right_when_all_tokens_pick_the_same(tokens):
     [
         ({"input_ids": [1, 2]}, r"\[batch, seq\]"),
         ({"input_ids": [[1.0, 2.0]]}, "must hold integers"),
+        ({"input_ids": [[1, 2], [3]]}, "input_ids must be an array.*Pad"),
+        ({"input_ids": "Hello"}, "input_ids must be an array"),
+        ({"input_ids": [[1, 2]], "attention_mask": [[1], []]}, "attention_mask must be an array"),
         ({"input_ids": [[1, 320]]}, "from 0 to 319, but holds 320"),
         ({"input_ids": [[1, 2]], "attention_mask": [[1]]}, "attention_mask must"),
         ({"input_ids": [[1, 2]], "routed_experts": np.zeros((2, 2, 2), int)}, r"\(1, 2, 2, 2\)"),

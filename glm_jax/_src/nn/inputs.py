@@ -27,7 +27,8 @@ def prepare_inputs(
     routed_experts: Any = None,
     hidden: jax.Array | None = None,
 ) -> Inputs:
-    shape = jnp.asarray(input_ids).shape
+    input_ids = _array("input_ids", input_ids)
+    shape = input_ids.shape
     if len(shape) != 2 or 0 in shape:
         raise RequestError(f"input_ids must be [batch, seq] and not empty; got shape {shape}")
     if hidden is not None and hidden.shape != (expected := (*shape, config.hidden_size)):
@@ -38,7 +39,7 @@ def prepare_inputs(
     if segment_ids is not None:
         segments += _integers("segment_ids", segment_ids, shape)
     if attention_mask is not None:
-        mask = _integers("attention_mask", jnp.asarray(attention_mask) != 0, shape)
+        mask = _integers("attention_mask", _array("attention_mask", attention_mask) != 0, shape)
         segments = jnp.where(mask, segments, -1)
     token_ids = jnp.where(segments < 0, 0, token_ids)  # Padding may hold any number.
     _check_range("input_ids", token_ids, 0, config.vocab_size)
@@ -55,9 +56,18 @@ def prepare_inputs(
     return Inputs(token_ids, Tokens(positions, segments), routes, hidden)
 
 
+def _array(name: str, value: Any) -> jax.Array:
+    try:
+        return jnp.asarray(value)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise RequestError(
+            f"{name} must be an array of numbers, not {value!r:.80}. Pad rows to one length"
+        ) from error
+
+
 def _integers(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
     """One row may stand for the whole batch."""
-    array = jnp.asarray(value)
+    array = _array(name, value)
     if array.shape not in (shape, (1, *shape[1:])) or jnp.issubdtype(array.dtype, jnp.inexact):
         raise RequestError(
             f"{name} must hold integers in the shape {shape}; got {array.dtype}{list(array.shape)}"

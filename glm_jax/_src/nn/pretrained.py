@@ -46,13 +46,15 @@ class Origin:
 
     @classmethod
     def of_folder(cls, folder: Path) -> Self:
-        raw = read_json_object(folder / "config.json")
-        # A tied head is loaded as a weight of its own, and trains as one.
-        text = json.dumps({**raw, "tie_word_embeddings": False})
+        text = json.dumps(read_json_object(folder / "config.json"))
         return cls(ModelConfig.from_folder(folder), text, folder.absolute())
 
     @classmethod
     def of_config(cls, raw: Mapping[str, Any]) -> Self:
+        if not isinstance(raw, Mapping):
+            raise ConfigError(
+                f"config must be a dict, the contents of a config.json, not a {type(raw).__name__}"
+            )
         return cls(ModelConfig.from_dict(raw), json.dumps(dict(raw)), None)
 
     def companions(self) -> dict[str, bytes]:
@@ -105,6 +107,8 @@ def initialize(
     config: ModelConfig, dtype: DTypeLike, placement: Placement, rngs: nnx.Rngs
 ) -> dict[str, jax.Array]:
     """Matrices are normal with variance 1 / inputs, norms are 1, and biases 0."""
+    if not isinstance(rngs, nnx.Rngs):
+        raise ConfigError(f"rngs must be like nnx.Rngs(0), not a {type(rngs).__name__}")
     config.check_tensor_parallel(placement.ranks)
     weights = {}
     for name, parameter in parameters(config, has_mtp=config.num_nextn_predict_layers > 0).items():
@@ -182,6 +186,7 @@ def save(folder: Path, origin: Origin, state: StateDict, *, overwrite: bool) -> 
     for key in ("quantization_config", "torch_dtype"):
         config.pop(key, None)
     config["dtype"] = state["model.embed_tokens.weight"].dtype.name
+    config["tie_word_embeddings"] = False  # The head has trained as a weight of its own.
     if not state.has_mtp:  # Or a reader would take the layer from any older file in the folder.
         config["num_nextn_predict_layers"] = 0
     # One parameter at a time comes to the host, and leaves it with its shard.
