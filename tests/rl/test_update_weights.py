@@ -197,6 +197,7 @@ def test_a_sharded_model_is_a_source_even_inside_its_mesh(llm, tmp_path):
         ("model.norm.weight", np.zeros(64), r"shape \[64\], but the model's is \[128\]"),
         ("model.norm.weight", [0.0] * 128, "JAX or numpy array, not list"),
         ("lm_head.weight", np.zeros((320, 64), np.uint8), "is uint8. Give unquantized"),
+        ("lm_head", {"weight": np.zeros((320, 128))}, "is nested.*the model itself"),
         ("lm_head.weight_scale", np.zeros(1), "has no weight.*Give unquantized"),
     ],
 )
@@ -220,6 +221,14 @@ def test_after_a_failure_midway_it_serves_only_on_whole_weights(llm):
     with pytest.raises(GlmError, match=f"lacks 1 tensor.*{first[0]}"):
         reply(llm)
     llm.update_weights([first])
+    assert reply(llm) == expected
+
+
+@pytest.mark.parametrize("call", [reply, LLM.sleep, lambda llm: llm.update_weights({})])
+def test_an_iterator_that_would_wait_for_its_own_update_is_refused(llm, call):
+    expected = reply(llm)
+    with pytest.raises(GlmError, match=r"iterator.*may not call"):
+        llm.update_weights(call(llm) for _ in range(1))
     assert reply(llm) == expected
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from glm_jax._src.core.engine_config import EngineConfig
-from glm_jax._src.core.errors import ConfigError
+from glm_jax._src.core.errors import ConfigError, EngineError
 from glm_jax._src.engine.deltas import Delta, EngineStats
 from glm_jax._src.engine.engine import Engine, RequestHandle
 from glm_jax._src.engine.input_processor import InputProcessor
@@ -29,6 +29,7 @@ class Replicas:
         # Memory may leave replicas with different limits, and a prompt must fit any of them.
         self.smallest = min(engines, key=lambda engine: engine.max_model_len)
         self._pause_lock = threading.Lock()
+        self._pausing_thread: threading.Thread | None = None
 
     @classmethod
     def start(cls, config: EngineConfig, mesh: jax.sharding.Mesh | None) -> Replicas:
@@ -51,6 +52,7 @@ class Replicas:
 
         `on_delta` gets a job's number, and a delta whose `index` is the choice's.
         """
+        self._refuse_waiting_for_itself()
         total = sum(engine.num_open for engine in self.engines) + sum(job.params.n for job in jobs)
         share = -(-total // len(self.engines))
         handles: list[RequestHandle] = []
@@ -75,7 +77,10 @@ class Replicas:
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Waits for open requests to end, and holds new ones back until the block does."""
+        self._refuse_waiting_for_itself()
         with self._pause_lock, contextlib.ExitStack() as pauses:
+            self._pausing_thread = threading.current_thread()
+            pauses.callback(setattr, self, "_pausing_thread", None)
             for wait in [pauses.enter_context(engine.draining()) for engine in self.engines]:
                 wait()
             yield
@@ -88,6 +93,13 @@ class Replicas:
         with contextlib.ExitStack() as closing:
             for engine in self.engines:
                 closing.callback(engine.close)
+
+    def _refuse_waiting_for_itself(self) -> None:
+        if self._pausing_thread is threading.current_thread():
+            raise EngineError(
+                "an iterator given to update_weights may not call this LLM: the call would wait "
+                "for the update to end"
+            )
 
     def _pick(self, tokens: Tokens, share: int) -> Engine:
         """Among those below their share: the one with most of the prompt cached, or the idlest."""

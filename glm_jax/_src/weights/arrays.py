@@ -101,6 +101,11 @@ class ArraySource:
             yield from self._flush(held)
 
     def _target(self, name: Any, value: Any) -> _Target | None:
+        if isinstance(value, Mapping):
+            raise CheckpointError(
+                f"{name!r:.200} is nested, as in nnx.state(model). Give the model itself, or "
+                "whole names, as in its state_dict()"
+            )
         if (target := self._targets.get(name) if isinstance(name, str) else None) is None:
             hint = f". {_QUANTIZED}" if "scale" in str(name) or "packed" in str(name) else ""
             raise CheckpointError(f"the model has no weight {name!r:.200}{hint}")
