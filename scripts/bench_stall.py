@@ -6,6 +6,7 @@
 One random prompt is prefilled alone, and another beside a request that decodes all the while.
 """
 
+import gc
 import queue
 import time
 from typing import Any
@@ -72,6 +73,7 @@ def measure(engine: Engine, tokens: int = 142_000, context: int = 8_000) -> list
         "steps": len(waits),
         "median_wait_ms": float(np.median(waits)),
         "longest_wait_ms": float(waits.max()),
+        "longest_at_step": int(waits.argmax()),
     }
     return [{"case": "alone", **alone}, {"case": "beside a decode", **beside}]
 
@@ -83,6 +85,7 @@ def main() -> None:
     arguments = parser.parse_args()
     config = flags.engine_config(arguments)
     with Engine.start(config, processes=distributed.gpu_count() > 0) as engine:
+        gc.freeze()  # As `serve` does. A full collection would take longer than any step.
         rows = measure(engine, arguments.tokens, arguments.context)
         print(format_table(rows))
         write_report(arguments.json, rows)
