@@ -186,10 +186,12 @@ def test_from_config_names_what_it_takes(model, folder):
         GlmForCausalLM.from_config(make_config(), rngs=jax.random.key(0))
 
 
-def test_a_head_that_was_asked_to_be_tied_is_saved_as_its_own(tmp_path):
-    config = {**make_config(), "tie_word_embeddings": True}
+def test_the_saved_config_describes_the_saved_weights(tmp_path):
+    compression = {"quant_method": "compressed-tensors", "format": "float-quantized"}
+    config = {**make_config(), "tie_word_embeddings": True, "compression_config": compression}
     GlmForCausalLM.from_config(config, rngs=nnx.Rngs(0)).save_pretrained(tmp_path)
-    assert json.loads((tmp_path / "config.json").read_text())["tie_word_embeddings"] is False
+    saved = json.loads((tmp_path / "config.json").read_text())
+    assert saved["tie_word_embeddings"] is False and "compression_config" not in saved
 
 
 @pytest.mark.parametrize("name", ["dtype", "param_dtype"])

@@ -183,7 +183,7 @@ def _merged(name: str, module: Any, leaf: str) -> jax.Array:
 
 def save(folder: Path, origin: Origin, state: StateDict, *, overwrite: bool) -> None:
     config = json.loads(origin.config_json)
-    for key in ("quantization_config", "torch_dtype"):
+    for key in ("quantization_config", "compression_config", "torch_dtype"):
         config.pop(key, None)
     config["dtype"] = state["model.embed_tokens.weight"].dtype.name
     config["tie_word_embeddings"] = False  # The head has trained as a weight of its own.
