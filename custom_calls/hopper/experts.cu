@@ -83,7 +83,7 @@ cudaError_t LaunchExperts(const moe::Problem& problem, const int* ids, const moe
                                   problem, ids, reordered, params)) {
     return status;
   }
-  return moe::ForFormat(problem.format, [&](auto format) {
+  return moe::ForFormat(problem.routed.format, [&](auto format) {
     const LaunchShape shape = {dim3(SmCount()), kThreads, sizeof(Ring), true};
     return Launch(GroupedExpertsKernel<decltype(format)>, shape, stream, params);
   });

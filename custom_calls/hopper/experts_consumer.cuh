@@ -177,7 +177,9 @@ __device__ __forceinline__ void Consume(int consumer) {
     const int rows = Uniform(task.rows);
     if (rows == 0) return;
     cursor.WaitUntilFull();
-    if (Uniform(task.is_shared)) {
+    if (Uniform(task.is_shared && task.is_fp8)) {
+      RunTask<moe::Fp8, kSharedTileRows, 0>(task, consumer, cursor);
+    } else if (Uniform(task.is_shared)) {
       RunTask<moe::Bf16, kSharedTileRows, 0>(task, consumer, cursor);
     } else {
       RunFitted<F>(task, rows, consumer, cursor);

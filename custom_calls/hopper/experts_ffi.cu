@@ -25,12 +25,13 @@ ffi::Error Experts(cudaStream_t stream, Matrix x, Ints ids, Packed gate_up, Pack
               "the ids or the scratch do not match the tokens");
   moe::ExpertSet shared = {};
   if (!shared_weights.empty()) {
-    auto shared_gate_up = shared_weights.get<Bf16s>(0), shared_down = shared_weights.get<Bf16s>(1);
+    auto shared_gate_up = shared_weights.get<Packed>(0),
+         shared_down = shared_weights.get<Packed>(1);
     auto out = shared_results.get<Bf16s>(0);
     auto shared_activations = shared_results.get<Matrix>(1);
     GLM_REQUIRE(shared_gate_up.has_value() && shared_down.has_value() && out.has_value() &&
                     shared_activations.has_value(),
-                "the shared expert takes two BF16 operands and gives two BF16 results");
+                "the shared expert takes two operands and gives two BF16 results");
     if (ffi::Error error = moe::DescribeShared(sizes, *shared_gate_up, *shared_down, **out,
                                                **shared_activations, shared);
         error.failure()) {

@@ -12,7 +12,6 @@ inline constexpr int kDownTasks = 3;
 // Claims tasks from a counter, and hands each on while the one before is being copied. They run
 // through the shared expert's gate and up, the routed experts', and then their down projections.
 // So a task waits only for ones that running blocks have claimed, and seldom at all.
-template <typename F>
 __device__ __forceinline__ void Schedule(const Params& params) {
   const bool leads = threadIdx.x % 32 == 0;
   auto claim = [&] { return leads ? atomicAdd(params.next_claim, 1) : 0; };
@@ -55,11 +54,11 @@ __device__ __forceinline__ void Schedule(const Params& params) {
 #pragma unroll 1
       for (int part = first_part; part < min(first_part + span, parts); ++part) {
         const size_t block = size_t(tile.expert * parts + part) * kConsumers * k_blocks;
-        const int block_bytes = is_shared ? moe::Bf16::kBlockBytes : F::kBlockBytes;
-        hand_on({(is_down ? set.down : set.gate_up) + block * block_bytes,
+        hand_on({(is_down ? set.down : set.gate_up) + block * int(set.format),
                  set.activations + size_t(tile.first_row) * set.width,
                  set.out + size_t(tile.first_row) * hidden, stored, tile.first_row, tile.rows,
-                 part * kConsumers, k_blocks, hidden, is_down, is_shared, scales});
+                 part * kConsumers, k_blocks, hidden, is_down, is_shared,
+                 set.format == moe::Format::kFp8, scales});
       }
     }
     first += total;
@@ -158,7 +157,7 @@ __device__ __forceinline__ void FillStages(const Params& params, const Task& tas
 template <typename F>
 __device__ __forceinline__ void Produce(const Params& params) {
   const int warp = Uniform(threadIdx.x % kWarpgroup / 32);
-  if (warp == 0) return Schedule<F>(params);
+  if (warp == 0) return Schedule(params);
   const bool gathers = warp >= 2;
   Cursor cursor;
   for (unsigned count = 0;; ++count) {
@@ -166,7 +165,10 @@ __device__ __forceinline__ void Produce(const Params& params) {
     const Task& task = GetRing().tasks[count % kTaskSlots];
     const int rows = Uniform(task.rows), depth = StageDepth<F>(rows);
     if (rows == 0) break;
-    if (Uniform(task.is_shared)) {
+    if (Uniform(task.is_shared && task.is_fp8)) {
+      static_assert(StageDepth<moe::Fp8>(kSharedTileRows) == 1);
+      FillStages<moe::Fp8, 1>(params, task, gathers, false, cursor);
+    } else if (Uniform(task.is_shared)) {
       FillStages<moe::Bf16, 1>(params, task, gathers, false, cursor);
     } else if (depth == 4) {
       FillStages<F, 4>(params, task, gathers, true, cursor);

@@ -41,7 +41,7 @@ struct Task {
   __nv_bfloat16* out;
   int* stored;
   int first_row, rows, first_n_block, k_blocks, hidden;
-  bool is_down, is_shared;
+  bool is_down, is_shared, is_fp8;
   // Of the even and the odd weight rows.
   float2 scales;
 };

@@ -73,7 +73,7 @@ __device__ __forceinline__ void WriteRouteMap(const DecodeArgs& args, Shared& sh
 }
 
 // The limit on registers leaves room for the selection kernel, beside which this one starts.
-template <typename F>
+template <typename Layer>
 __global__ __maxnreg__(80) void DecodeKernel(const __grid_constant__ DecodeArgs args) {
   Shared& shared = *SharedMemory<Shared>();
   // The shuffle tells the compiler that a warp's lanes agree.
@@ -84,17 +84,17 @@ __global__ __maxnreg__(80) void DecodeKernel(const __grid_constant__ DecodeArgs 
   WaitForPreviousKernel();
 
   if (warp < kConsumerWarps) {
-    if (warp < kMaxExperts / 32) MakePlan<F>(args, shared);
-    Consumer<F>(shared, warp).Run();
+    if (warp < kMaxExperts / 32) MakePlan<typename Layer::Routed>(args, shared);
+    Consumer<Layer>(shared, warp).Run();
   } else if (warp == kSchedulerWarp) {
-    Scheduler<F>(args, shared).Run();
+    Scheduler<Layer>(args, shared).Run();
   } else if (warp == kWeightWarp) {
-    CopyWeights<F>(args, shared);
+    CopyWeights<Layer>(args, shared);
   } else if (warp == kTokenWarp) {
-    CopyTokens<F>(args, shared);
+    CopyTokens<Layer>(args, shared);
   } else {
     WriteRouteMap(args, shared);
-    FinishItems<F>(args, shared);
+    FinishItems<Layer>(args, shared);
   }
 }
 
@@ -107,7 +107,9 @@ cudaError_t LaunchDecode(DecodeArgs args, int sms, cudaStream_t stream) {
   args.routed_groups = Divisor(2 * args.problem.routed.width / kBlock);
   args.down_groups = Divisor(CeilDiv(sizes.hidden, kParts * kBlock));
   args.down_bundles = Divisor(CeilDiv(args.down_groups.value, kBundle));
-  args.shared_tiles = args.shared.width ? CeilDiv(sizes.tokens, Geometry<Bf16>::kTileRows) : 0;
+  const bool in_fp8 = args.shared.format == Format::kFp8;
+  const int shared_rows = in_fp8 ? Geometry<Fp8>::kTileRows : Geometry<Bf16>::kTileRows;
+  args.shared_tiles = args.shared.width ? CeilDiv(sizes.tokens, shared_rows) : 0;
   // A small model has too few items for every SM.
   const int tiles = std::min(sizes.experts, sizes.tokens * sizes.top_k) + sizes.tokens / 8 + 1;
   const int groups = std::max(args.routed_groups.value, args.down_groups.value);
@@ -115,8 +117,10 @@ cudaError_t LaunchDecode(DecodeArgs args, int sms, cudaStream_t stream) {
   args.late_tiles = CeilDiv(kLateItems * blocks, args.down_groups.value);
   LaunchShape shape{dim3(blocks), 32 * kWarps, sizeof(Shared)};
   shape.overlap = true;
-  return ForFormat(args.problem.format, [&](auto format) {
-    return Launch(DecodeKernel<decltype(format)>, shape, stream, args);
+  return ForFormat(args.problem.routed.format, [&](auto format) {
+    using Routed = decltype(format);
+    return Launch(in_fp8 ? DecodeKernel<Formats<Routed, Fp8>> : DecodeKernel<Formats<Routed, Bf16>>,
+                  shape, stream, args);
   });
 }
 
@@ -125,7 +129,8 @@ cudaError_t LaunchDecode(DecodeArgs args, int sms, cudaStream_t stream) {
 cudaError_t LaunchDecodeBlock(const Problem& problem, const __nv_bfloat16* router,
                               const Selection& selection, const ExpertSet& shared, bool overlap,
                               cudaStream_t stream) {
-  if (cudaError_t status = LaunchRouting(problem, router, selection, overlap, stream)) {
+  if (cudaError_t status =
+          LaunchRouting(problem, shared.format, router, selection, overlap, stream)) {
     return status;
   }
   return LaunchDecode({problem, selection.ids, shared}, SmCount(), stream);

@@ -93,14 +93,14 @@ class Accumulator {
   float sums_[kPasses][4] = {};
 };
 
-template <typename Routed>
+template <typename Layer>
 class Consumer {
  public:
   __device__ Consumer(Shared& shared, int warp)
       : shared_(shared), part_(warp / kBlockTiles), tile_(warp % kBlockTiles) {}
 
   __device__ void Run() {
-    ForEachItem<Routed>(shared_, [&](const Item& item, auto format) {
+    ForEachItem<Layer>(shared_, [&](const Item& item, auto format) {
       using F = decltype(format);
       Sums<F> sums;
       if constexpr (!std::is_same_v<F, Nvfp4>) {

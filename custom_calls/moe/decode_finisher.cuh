@@ -26,11 +26,11 @@ __device__ __forceinline__ void StoreRow(const Item& item, const float2 (&sums)[
   }
 }
 
-template <typename Routed>
+template <typename Layer>
 __device__ __forceinline__ void FinishItems(const DecodeArgs& args, Shared& shared) {
   const int lane = threadIdx.x % 32;
   Ring<1> ring;
-  ForEachItem<Routed>(shared, [&](const Item& item, auto format) {
+  ForEachItem<Layer>(shared, [&](const Item& item, auto format) {
     using F = decltype(format);
     const ExpertSet& set = item.is_shared ? args.shared : args.problem.routed;
     float2 global = {1, 1};

@@ -7,11 +7,11 @@
 namespace glm::moe {
 
 // Lane p copies part p of a down item, and lane 0 all of another.
-template <typename Routed>
+template <typename Layer>
 __device__ __forceinline__ void CopyWeights(const DecodeArgs& args, Shared& shared) {
   const int lane = threadIdx.x % 32;
   Ring<kStages> ring;
-  ForEachItem<Routed>(shared, [&](const Item& item, auto format) {
+  ForEachItem<Layer>(shared, [&](const Item& item, auto format) {
     using F = decltype(format);
     const ExpertSet& set = item.is_shared ? args.shared : args.problem.routed;
     const unsigned n_blocks =
@@ -62,14 +62,16 @@ class ReadyTiles {
 };
 
 // Lane r copies row r's token. The shared expert's first GEMM has all its rows in one slab.
-template <typename Routed>
+template <typename Layer>
 __device__ __forceinline__ void CopyTokens(const DecodeArgs& args, Shared& shared) {
-  static_assert(Geometry<Bf16>::kTokenStride == kSlabTokenBytes);
+  using SharedExpert = typename Layer::SharedExpert;
+  constexpr int kSlabTokenBytes = SlabTokenBytes(Format(SharedExpert::kBlockBytes));
+  static_assert(Geometry<SharedExpert>::kTokenStride == kSlabTokenBytes);
   const Problem& problem = args.problem;
   const int lane = threadIdx.x % 32;
   Ring<kStages> ring;
   ReadyTiles ready;
-  ForEachItem<Routed>(shared, [&](const Item& item, auto format) {
+  ForEachItem<Layer>(shared, [&](const Item& item, auto format) {
     using G = Geometry<decltype(format)>;
     const bool from_slabs = item.is_shared && !item.is_down;
     const int step_blocks = G::StepBlocks(item.is_down), rows = item.tile.rows;

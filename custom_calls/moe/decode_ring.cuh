@@ -75,6 +75,13 @@ struct Shared {
 inline constexpr int kFirstTileCounter = 64;
 static_assert(kFirstTileCounter + kMaxDecodeTiles + 64 <= kCounterWords);
 
+// The formats of a layer's experts.
+template <typename RoutedFormat, typename SharedFormat>
+struct Formats {
+  using Routed = RoutedFormat;
+  using SharedExpert = SharedFormat;
+};
+
 // A warp's place in a ring of barriers.
 template <unsigned kSize>
 struct Ring {
@@ -86,16 +93,16 @@ struct Ring {
 };
 
 // Calls `function` with each of the block's items in turn, and with a value of its weights' type.
-template <typename Routed, typename Function>
+template <typename Layer, typename Function>
 __device__ __forceinline__ void ForEachItem(Shared& shared, Function function) {
   for (Ring<kItemSlots> ring;; ring.Advance()) {
     WaitForPhase(&shared.announced[ring.slot], ring.parity);
     const Item item = shared.items[ring.slot];
     if (item.steps == 0) return;
     if (item.is_shared) {
-      function(item, Bf16{});
+      function(item, typename Layer::SharedExpert{});
     } else {
-      function(item, Routed{});
+      function(item, typename Layer::Routed{});
     }
   }
 }

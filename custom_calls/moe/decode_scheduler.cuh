@@ -13,21 +13,23 @@ namespace glm::moe {
 // 3. Down of the early routed tiles, in bundles, since one item is too short to hide a claim.
 // 4. Down of the shared expert.
 // 5. Down of the late routed tiles, an item a claim, so that all blocks end together.
-template <typename F>
+template <typename Layer>
 class Scheduler {
  public:
   __device__ Scheduler(const DecodeArgs& args, Shared& shared) : args_(args), shared_(shared) {}
 
   __device__ void Run() {
+    using Routed = typename Layer::Routed;
+    using SharedExpert = typename Layer::SharedExpert;
     Claim();
     index_ = __shfl_sync(~0u, claimed_, 0);
-    RunPhase<Bf16, true, false>(0, args_.shared_tiles, args_.shared_groups);
+    RunPhase<SharedExpert, true, false>(0, args_.shared_tiles, args_.shared_groups);
     WaitForPhase(&shared_.planned, 0);
     const int tiles = shared_.plan.tile_count, early = max(tiles - args_.late_tiles, 0);
-    RunPhase<F, false, false>(0, tiles, args_.routed_groups);
-    RunPhase<F, false, true, kBundle>(0, early, args_.down_bundles);
-    RunPhase<Bf16, true, true>(0, args_.shared_tiles, args_.down_groups);
-    RunPhase<F, false, true>(early, tiles, args_.down_groups);
+    RunPhase<Routed, false, false>(0, tiles, args_.routed_groups);
+    RunPhase<Routed, false, true, kBundle>(0, early, args_.down_bundles);
+    RunPhase<SharedExpert, true, true>(0, args_.shared_tiles, args_.down_groups);
+    RunPhase<Routed, false, true>(early, tiles, args_.down_groups);
     Announce({}, 1);
   }
 

@@ -21,6 +21,8 @@ inline constexpr int kBlock = 64;
 enum class Format { kNvfp4 = 2304, kFp8 = 4128, kBf16 = 8192 };
 
 struct ExpertSet {
+  // The shared expert is never NVFP4.
+  Format format;
   const char* gate_up;
   const char* down;
   // [experts, 3]: gate, up and down. The shared expert has none.
@@ -48,8 +50,13 @@ struct Sizes {
 };
 
 // The shared expert takes all tokens, so they are laid out for it as [slab, token, padded columns].
-// One copy then fills a stage.
-inline constexpr int kSlabColumns = 256, kSlabTokenBytes = 2 * kSlabColumns + 16;
+// One copy then fills a stage, which has more columns if the weights are narrower.
+__host__ __device__ constexpr int SlabColumns(Format shared) {
+  return shared == Format::kFp8 ? 512 : 256;
+}
+__host__ __device__ constexpr int SlabTokenBytes(Format shared) {
+  return 2 * SlabColumns(shared) + 16;
+}
 
 // Decode's scratch holds counters, a scaled copy of the tokens, and from here the slabs.
 constexpr size_t SlabStartWords(const Sizes& sizes) {
@@ -60,14 +67,15 @@ constexpr size_t SlabStartWords(const Sizes& sizes) {
 constexpr size_t ScratchWords(const Sizes& sizes) {
   if (sizes.tokens > kMaxDecodeTokens)
     return kCounterWords + size_t(2) * sizes.tokens * sizes.top_k;
-  const int steps = (sizes.hidden + kSlabColumns - 1) / kSlabColumns;
-  return SlabStartWords(sizes) + size_t(steps) * sizes.tokens * kSlabTokenBytes / 4;
+  // Room for either format: two narrow slabs take a little more than a wide one.
+  constexpr int kColumns = SlabColumns(Format::kFp8), kBytes = 2 * SlabTokenBytes(Format::kBf16);
+  const int steps = (sizes.hidden + kColumns - 1) / kColumns;
+  return SlabStartWords(sizes) + size_t(steps) * sizes.tokens * kBytes / 4;
 }
 
 struct Problem {
   Sizes sizes;
   const __nv_bfloat16* x;
-  Format format;
   ExpertSet routed;
   // Result: [tokens, top_k], the row of each route in `routed.out`, or -1.
   int* route_map;
@@ -76,7 +84,7 @@ struct Problem {
 
 cudaError_t LaunchSelect(const Sizes& sizes, const Selection& selection, cudaStream_t stream);
 
-// The whole block for up to kMaxDecodeTokens: router, selection, routed and BF16 shared experts.
+// The whole block for up to kMaxDecodeTokens: router, selection, routed and shared experts.
 // `selection.logits` is scratch for kMaxLogitParts. With `overlap`, the router fetches its weights
 // while the kernel before it still runs.
 cudaError_t LaunchDecodeBlock(const Problem& problem, const __nv_bfloat16* router,

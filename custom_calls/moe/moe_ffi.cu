@@ -37,8 +37,8 @@ ffi::Error RoutedExperts(cudaStream_t stream, Matrix x, Ints ids, Packed gate_up
 }
 
 ffi::Error DecodeBlock(cudaStream_t stream, Matrix x, Flags valid, Bf16s router, Floats bias,
-                       Packed gate_up, Packed down, Floats scales, Bf16s shared_gate_up,
-                       Bf16s shared_down, ffi::Result<Matrix> rows, ffi::Result<Floats> weights,
+                       Packed gate_up, Packed down, Floats scales, Packed shared_gate_up,
+                       Packed shared_down, ffi::Result<Matrix> rows, ffi::Result<Floats> weights,
                        ffi::Result<RouteMap> route_map, ffi::Result<Bf16s> shared_out,
                        ffi::Result<Matrix> activations, ffi::Result<Matrix> shared_activations,
                        ffi::Result<Floats> logits, ffi::Result<Ints> ids, ffi::Result<Ints> scratch,
@@ -106,8 +106,8 @@ GLM_CUDA_HANDLER("glm_moe_decode", DecodeBlock,
                      .Arg<Packed>()    // gate_up
                      .Arg<Packed>()    // down
                      .Arg<Floats>()    // scales
-                     .Arg<Bf16s>()     // shared_gate_up
-                     .Arg<Bf16s>()     // shared_down
+                     .Arg<Packed>()    // shared_gate_up
+                     .Arg<Packed>()    // shared_down
                      .Ret<Matrix>()    // rows
                      .Ret<Floats>()    // weights
                      .Ret<RouteMap>()  // route_map

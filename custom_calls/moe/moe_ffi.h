@@ -36,6 +36,11 @@ inline ffi::Error CheckRouting(const Sizes& sizes) {
   return ffi::Error::Success();
 }
 
+// The length of a block tells it.
+inline Format FormatOf(const Packed& blocks) {
+  return Format(blocks.dimensions().back() * ffi::ByteWidth(blocks.element_type()));
+}
+
 // Checks what all the expert handlers share, and fills `problem`.
 inline ffi::Error Describe(const Matrix& x, const Packed& gate_up, const Packed& down,
                            const Floats& scales, const Matrix& rows, const RouteMap& route_map,
@@ -46,7 +51,7 @@ inline ffi::Error Describe(const Matrix& x, const Packed& gate_up, const Packed&
   if (ffi::Error error = CheckRouting(sizes); error.failure()) return error;
   const int64_t block = down.dimensions()[3], hidden_blocks = sizes.hidden / kBlock;
   const int width = activations.dimensions()[1], routes = sizes.tokens * sizes.top_k;
-  const Format format = Format(block * ffi::ByteWidth(down.element_type()));
+  const Format format = FormatOf(down);
   GLM_REQUIRE(format == Format::kNvfp4 || format == Format::kFp8 || format == Format::kBf16,
               "the experts are not packed as NVFP4, FP8 or BF16");
   GLM_REQUIRE(sizes.hidden % kBlock == 0 && width % kBlock == 0 &&
@@ -59,22 +64,26 @@ inline ffi::Error Describe(const Matrix& x, const Packed& gate_up, const Packed&
                   HasShape(route_map, {sizes.tokens, sizes.top_k}) &&
                   scratch.element_count() >= ScratchWords(sizes),
               "the results of the experts have the wrong shapes");
-  const ExpertSet routed = {Data<char>(gate_up), Data<char>(down), scales.typed_data(), width,
-                            Data(activations),   Data(rows)};
-  problem = {sizes, Data(x), format, routed, route_map.typed_data(), scratch.typed_data()};
+  const ExpertSet routed = {format, Data<char>(gate_up), Data<char>(down), scales.typed_data(),
+                            width,  Data(activations),   Data(rows)};
+  problem = {sizes, Data(x), routed, route_map.typed_data(), scratch.typed_data()};
   return ffi::Error::Success();
 }
 
-inline ffi::Error DescribeShared(const Sizes& sizes, const Bf16s& gate_up, const Bf16s& down,
+inline ffi::Error DescribeShared(const Sizes& sizes, const Packed& gate_up, const Packed& down,
                                  const Bf16s& out, const Matrix& activations, ExpertSet& shared) {
   const int width = activations.dimensions()[1], hidden = sizes.hidden;
-  GLM_REQUIRE(width > 0 &&
-                  HasShape(gate_up, {2 * width / kBlock, hidden / kBlock, kBlock * kBlock}) &&
-                  HasShape(down, {hidden / kBlock, width / kBlock, kBlock * kBlock}) &&
+  GLM_REQUIRE(down.dimensions().size() == 3 && gate_up.element_type() == down.element_type() &&
+                  (FormatOf(down) == Format::kFp8 || FormatOf(down) == Format::kBf16),
+              "the shared expert is not packed as FP8 or BF16");
+  const int64_t block = down.dimensions()[2];
+  GLM_REQUIRE(width > 0 && HasShape(gate_up, {2 * width / kBlock, hidden / kBlock, block}) &&
+                  HasShape(down, {hidden / kBlock, width / kBlock, block}) &&
                   HasShape(activations, {sizes.tokens, width / kBlock * kBlock}) &&
                   HasShape(out, {sizes.tokens, hidden}),
               "the shared expert does not match the tokens");
-  shared = {Data<char>(gate_up), Data<char>(down), nullptr, width, Data(activations), Data(out)};
+  shared = {FormatOf(down), Data<char>(gate_up), Data<char>(down), nullptr,
+            width,          Data(activations),   Data(out)};
   return ffi::Error::Success();
 }
 

@@ -166,7 +166,7 @@ cudaError_t LaunchPrefillExperts(const Problem& problem, const int* ids, cudaStr
   const Gemm gemms[] = {
       {problem.x, set.gate_up, set.scales, set.activations, 2 * width, hidden, false},
       {set.activations, set.down, set.scales, set.out, hidden, width, true}};
-  return ForFormat(problem.format, [&](auto format) {
+  return ForFormat(problem.routed.format, [&](auto format) {
     using F = decltype(format);
     for (const Gemm& gemm : gemms) {
       const LaunchShape shape{dim3(max_tiles * CeilDiv(gemm.n_blocks, kWarps)), kThreads,

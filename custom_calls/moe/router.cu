@@ -93,16 +93,25 @@ __global__ __launch_bounds__(kThreads, 2) void RouterKernel(const Sizes sizes,
   }
 }
 
+// Of the copy of the tokens that the routed experts read, and of the shared expert's.
+struct TokenScales {
+  float routed, shared;
+};
+
 // A block a token.
-__device__ __forceinline__ void Prepare(const Problem& problem, float token_scale) {
-  constexpr int kBatch = 3, kSlabPieces = kSlabColumns / 8;
+template <Format kShared>
+__device__ __forceinline__ void Prepare(const Problem& problem, TokenScales scales) {
+  constexpr int kBatch = 3, kSlabPieces = SlabColumns(kShared) / 8;
   const int token = blockIdx.x, pieces = problem.sizes.hidden / 8;
   const uint4* const from = reinterpret_cast<const uint4*>(problem.x) + token * pieces;
   uint4* const scratch = reinterpret_cast<uint4*>(problem.scratch);
   uint4* const copy = scratch + kCounterWords / 4 + token * pieces;
   uint4* const slabs = scratch + SlabStartWords(problem.sizes) / 4;
-  auto scaled = [&](uint32_t bits) {
-    return AsBits(__hmul2(AsPair(bits), __float2bfloat162_rn(token_scale)));
+  auto scaled = [](uint4 x, float scale) {
+    auto pair = [&](uint32_t bits) {
+      return AsBits(__hmul2(AsPair(bits), __float2bfloat162_rn(scale)));
+    };
+    return uint4{pair(x.x), pair(x.y), pair(x.z), pair(x.w)};
   };
   for (int first = threadIdx.x; first < pieces; first += kBatch * kThreads) {
     uint4 x[kBatch];
@@ -112,9 +121,10 @@ __device__ __forceinline__ void Prepare(const Problem& problem, float token_scal
     for (int i = 0; i < kBatch; ++i) {
       const int piece = first + i * kThreads;
       if (piece >= pieces) continue;
-      copy[piece] = {scaled(x[i].x), scaled(x[i].y), scaled(x[i].z), scaled(x[i].w)};
+      copy[piece] = scaled(x[i], scales.routed);
       const int row = piece / kSlabPieces * problem.sizes.tokens + token;
-      slabs[row * (kSlabTokenBytes / 16) + piece % kSlabPieces] = x[i];
+      slabs[row * (SlabTokenBytes(kShared) / 16) + piece % kSlabPieces] =
+          scaled(x[i], scales.shared);
     }
   }
   for (int i = token * kThreads + threadIdx.x; i < kCounterWords / 4; i += gridDim.x * kThreads) {
@@ -122,19 +132,20 @@ __device__ __forceinline__ void Prepare(const Problem& problem, float token_scal
   }
 }
 
-__global__ void PrepareKernel(const Problem problem, float token_scale) {
+__global__ void PrepareKernel(const Problem problem, TokenScales scales) {
   LetNextKernelStart();
-  Prepare(problem, token_scale);
+  Prepare<Format::kBf16>(problem, scales);
 }
 
 // Two blocks a token. They run beside the router, which touches nothing that Prepare() does.
+template <Format kShared>
 __global__ void SelectAndPrepareKernel(const Problem problem, const Selection selection,
-                                       float token_scale) {
+                                       TokenScales scales) {
   LetNextKernelStart();
   if (blockIdx.y == 0) {
     SelectExperts(problem.sizes, selection);
   } else {
-    Prepare(problem, token_scale);
+    Prepare<kShared>(problem, scales);
   }
 }
 
@@ -148,8 +159,8 @@ float TokenScale(Format format) {
 
 }  // namespace
 
-cudaError_t LaunchRouting(const Problem& problem, const __nv_bfloat16* router, Selection selection,
-                          bool overlap, cudaStream_t stream) {
+cudaError_t LaunchRouting(const Problem& problem, Format shared, const __nv_bfloat16* router,
+                          Selection selection, bool overlap, cudaStream_t stream) {
   const Sizes& sizes = problem.sizes;
   const int run = CeilDiv(sizes.hidden / kBlock, kMaxLogitParts) * kBlock;
   selection.parts = CeilDiv(sizes.hidden, run);
@@ -165,14 +176,17 @@ cudaError_t LaunchRouting(const Problem& problem, const __nv_bfloat16* router, S
   }
   shape = {dim3(sizes.tokens, 2), kThreads};
   shape.overlap = shape.leave_shared = true;
-  return Launch(SelectAndPrepareKernel, shape, stream, problem, selection,
-                TokenScale(problem.format));
+  const auto kernel = shared == Format::kFp8 ? SelectAndPrepareKernel<Format::kFp8>
+                                             : SelectAndPrepareKernel<Format::kBf16>;
+  return Launch(kernel, shape, stream, problem, selection,
+                TokenScales{TokenScale(problem.routed.format), TokenScale(shared)});
 }
 
 cudaError_t LaunchPrepare(const Problem& problem, cudaStream_t stream) {
   LaunchShape shape{dim3(problem.sizes.tokens), kThreads};
   shape.leave_shared = true;
-  return Launch(PrepareKernel, shape, stream, problem, TokenScale(problem.format));
+  return Launch(PrepareKernel, shape, stream, problem,
+                TokenScales{TokenScale(problem.routed.format), 1});
 }
 
 cudaError_t LaunchSelect(const Sizes& sizes, const Selection& selection, cudaStream_t stream) {

@@ -7,8 +7,8 @@
 namespace glm::moe {
 
 // Also routes the tokens, filling `selection`.
-cudaError_t LaunchRouting(const Problem& problem, const __nv_bfloat16* router, Selection selection,
-                          bool overlap, cudaStream_t stream);
+cudaError_t LaunchRouting(const Problem& problem, Format shared, const __nv_bfloat16* router,
+                          Selection selection, bool overlap, cudaStream_t stream);
 
 cudaError_t LaunchPrepare(const Problem& problem, cudaStream_t stream);
 

@@ -12,10 +12,12 @@ from flax import nnx
 
 from glm_jax._src.core.errors import KernelUnavailableError
 from glm_jax._src.model.mlp import MoE
+from glm_jax._src.ops.fp8_matrix import Fp8Matrix
 from glm_jax._src.ops.kernels import HOPPER, PORTABLE, REFERENCE
 from glm_jax._src.weights import description
 from glm_jax._src.weights.store import read_unstacked
 from tests.support.experts import (
+    decode,
     expected_rows,
     mlp,
     random_experts,
@@ -25,6 +27,7 @@ from tests.support.experts import (
 )
 
 KERNEL = [pytest.mark.gpu, pytest.mark.emulated]
+PROJECTIONS = ["gate_proj", "up_proj", "down_proj"]
 BOTH_KERNELS = [REFERENCE, pytest.param(PORTABLE, marks=KERNEL)]
 
 
@@ -39,21 +42,30 @@ class Config:
     routed_scaling_factor: float = 2.5
 
 
-def build(config, format="nvfp4", **given):
+def build(config, format="nvfp4", shared_in_fp8=False, **given):
     """A one-rank block, and the stored weights that it was made from."""
     rng = np.random.default_rng(0)
-    count, hidden = config.n_routed_experts, config.hidden_size
-    stored = random_experts(format, count, hidden, config.moe_intermediate_size)
+    count, hidden, width = config.n_routed_experts, config.hidden_size, config.moe_intermediate_size
+    stored = random_experts(format, count, hidden, width)
     weights = {"bias": rng.normal(0, 0.05, count).astype(np.float32), "experts": stored, **given}
 
     def matrix(name, shape, split=None):
         values = rng.standard_normal(shape, np.float32) / shape[1] ** 0.5
         return jnp.asarray(weights.setdefault(name.split(".")[-1], values.astype(jnp.bfloat16)))
 
+    def projection(name, shape, split, by_block):
+        if not shared_in_fp8:
+            return matrix(name, shape)
+        place = PROJECTIONS.index(name.split(".")[-1])
+        shared = random_experts("fp8", 1, hidden, width * config.n_shared_experts, seed=1)[place]
+        weights[PROJECTIONS[place]] = decode(shared, 0)
+        return Fp8Matrix(shared.values[0], shared.block_scales[0].repeat(64, axis=0))
+
     source = types.SimpleNamespace(
         matrix=matrix,
+        projection=projection,
         vector=lambda name, size: jnp.asarray(weights["bias"]),
-        experts=lambda name, *_: stored[["gate_proj", "up_proj", "down_proj"].index(name)],
+        experts=lambda name, *_: stored[PROJECTIONS.index(name)],
         scope=lambda prefix: source,
     )
     groups = description.moe_groups(config, "mlp")
@@ -82,8 +94,9 @@ def run(block, kernels, x, valid):
     )
 
 
-def check_against_numpy(config, format, tokens, kernels):
-    block, weights = build(config, format)
+def check_against_numpy(config, format, tokens, kernels, shared_in_fp8=False):
+    block, weights = build(config, format, shared_in_fp8)
+    assert (block.shared.down.dtype == np.uint32) == shared_in_fp8
     x = np.random.default_rng(1).standard_normal((tokens, config.hidden_size)).astype(jnp.bfloat16)
     out, total, (ids, route_weights) = run(block, kernels, x, np.ones(tokens, bool))
 
@@ -103,8 +116,9 @@ def check_against_numpy(config, format, tokens, kernels):
     assert worst_row_error(total, 2.5 * routed + shared) < 1e-2
 
 
-def test_reference_block_matches_numpy():
-    check_against_numpy(Config(), "nvfp4", 8, REFERENCE)
+@pytest.mark.parametrize("shared_in_fp8", [False, True])
+def test_reference_block_matches_numpy(shared_in_fp8):
+    check_against_numpy(Config(), "nvfp4", 8, REFERENCE, shared_in_fp8)
 
 
 @pytest.mark.gpu
@@ -138,6 +152,25 @@ def test_kernel_block_matches_numpy(config, format, tokens):
 def test_hopper_block_matches_numpy(config, format, tokens):
     require_hopper()
     check_against_numpy(config, format, tokens, HOPPER)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("config", "format", "tokens", "kernels"),
+    [
+        pytest.param(Config(576, 64, 4, 2, 3), "nvfp4", 3, PORTABLE, marks=KERNEL),  # two slabs
+        pytest.param(Config(128, 64, 4, 2), "dense", 41, PORTABLE, marks=KERNEL),  # three tiles
+        (Config(6144, 256, 16), "fp8", 4, PORTABLE),
+        (Config(6144, 512, 16), "nvfp4", 128, PORTABLE),
+        (Config(512, 128, 16), "fp8", 600, PORTABLE),
+        (Config(512, 256, 37, 3, 2), "nvfp4", 129, HOPPER),
+        (Config(1024, 512, 16), "fp8", 600, HOPPER),
+    ],
+)
+def test_a_shared_expert_in_fp8_matches_numpy(config, format, tokens, kernels):
+    if kernels is HOPPER:
+        require_hopper()
+    check_against_numpy(config, format, tokens, kernels, shared_in_fp8=True)
 
 
 @pytest.mark.parametrize("kernels", BOTH_KERNELS)

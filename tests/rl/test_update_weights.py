@@ -119,7 +119,7 @@ def test_an_updated_engine_is_a_fresh_one_on_those_weights(tmp_path, recipe, com
 
 
 def test_so_is_one_that_quantizes_its_projections(tmp_path):
-    sizes = {**SIZES, "num_hidden_layers": 2, "first_k_dense_replace": 2}
+    sizes = {**SIZES, "num_hidden_layers": 2, "first_k_dense_replace": 1}
     options = {"tensor_parallel_size": 2, "dense_weight_dtype": "fp8"}
     check_against_fresh_engines(tmp_path, "bf16", sizes, stacks, **options)
 

@@ -97,13 +97,17 @@ class CheckpointSource:
         return self._load_in_bands(window, self.dtype, functools.partial(self._decode, stored))
 
     def projection(
-        self, name: str, shape: tuple[int, int], split: Split = None
+        self, name: str, shape: tuple[int, int], split: Split = None, by_block: bool = False
     ) -> jax.Array | Fp8Matrix:
         stored = formats.find_matrix(self.checkpoint, self.prefix + name, shape)
         window = rank_window(self.prefix + name, shape, split, self.rank, self.ranks)
-        # On no rank may a run of columns with one scale lie across two of the stored tiles.
-        is_aligned = len(window.columns) == shape[1] or len(window.columns) % FP8_BLOCK == 0
-        if self.dense_dtype == "bfloat16" or stored.values.dtype != "F8_E4M3" or not is_aligned:
+        # On no rank may the weights that share a scale lie across two of the stored tiles.
+        rows_fit, columns_fit = (
+            size == whole or size % FP8_BLOCK == 0 for size, whole in zip(window.shape, shape)
+        )
+        has_blocks = rows_fit and stored.format is not Format.FP8_CHANNEL
+        fits = columns_fit and (has_blocks or not by_block)
+        if self.dense_dtype == "bfloat16" or stored.values.dtype != "F8_E4M3" or not fits:
             matrix = self.matrix(name, shape, split)
             return quantize.to_fp8_matrix(matrix) if self.dense_dtype == "fp8" else matrix
 

@@ -36,10 +36,13 @@ class Matrix(NamedTuple):
     split: Split = None
     # Whether the kernel that reads it takes FP8 too.
     may_be_fp8: bool = False
+    # Whether that kernel has a scale only for each block of rows.
+    by_block: bool = False
 
     def read(self, source: WeightSource) -> Any:
-        read = source.projection if self.may_be_fp8 else source.matrix
-        return read(self.name, self.shape, self.split)
+        if self.may_be_fp8:
+            return source.projection(self.name, self.shape, self.split, self.by_block)
+        return source.matrix(self.name, self.shape, self.split)
 
 
 class ExpertMatrices(NamedTuple):
@@ -172,7 +175,7 @@ def attention_groups(config: ModelConfig, block: str, has_indexer: bool) -> list
 
 
 def dense_mlp_groups(config: ModelConfig, block: str) -> list[Group]:
-    weights = _mlp_weights(block, config.hidden_size, config.intermediate_size, may_be_fp8=True)
+    weights = _mlp_weights(block, config.hidden_size, config.intermediate_size, by_block=False)
     return [Group(block, weights, _pack_dense_mlp)]
 
 
@@ -188,7 +191,8 @@ def moe_groups(config: ModelConfig, block: str) -> list[Group]:
         "up": ExpertMatrices(block, "up_proj", count, (width, hidden), split=0),
         "down": ExpertMatrices(block, "down_proj", count, (hidden, width), split=1),
     }
-    shared = _mlp_weights(f"{block}.shared_experts", hidden, width * config.n_shared_experts)
+    shared_width = width * config.n_shared_experts
+    shared = _mlp_weights(f"{block}.shared_experts", hidden, shared_width, by_block=True)
     return [
         Group(block, router),
         Group(block, routed, _pack_routed_experts),
@@ -196,13 +200,12 @@ def moe_groups(config: ModelConfig, block: str) -> list[Group]:
     ]
 
 
-def _mlp_weights(
-    block: str, hidden: int, width: int, may_be_fp8: bool = False
-) -> dict[str, Weight]:
+def _mlp_weights(block: str, hidden: int, width: int, *, by_block: bool) -> dict[str, Weight]:
+    projection = functools.partial(Matrix, may_be_fp8=True, by_block=by_block)
     return {
-        "gate": Matrix(f"{block}.gate_proj", (width, hidden), 0, may_be_fp8),
-        "up": Matrix(f"{block}.up_proj", (width, hidden), 0, may_be_fp8),
-        "down": Matrix(f"{block}.down_proj", (hidden, width), 1, may_be_fp8),
+        "gate": projection(f"{block}.gate_proj", (width, hidden), split=0),
+        "up": projection(f"{block}.up_proj", (width, hidden), split=0),
+        "down": projection(f"{block}.down_proj", (hidden, width), split=1),
     }
 
 
@@ -234,7 +237,7 @@ def _pack_dense_mlp(config: ModelConfig, gate: Any, up: Any, down: Any) -> Array
 
 
 def _in_one_format(parts: list[Any]) -> list[Any]:
-    """The parts of one matrix stay in FP8 only if all of them are."""
+    """Parts that one kernel reads stay in FP8 only if all of them are."""
     plain = [part for part in parts if not isinstance(part, Fp8Matrix)]
     if not plain:
         return parts
@@ -248,8 +251,6 @@ def _pack_routed_experts(
     return {f"expert_{name}": array for name, array in packed._asdict().items()}
 
 
-def _pack_shared_expert(
-    config: ModelConfig, gate: jax.Array, up: jax.Array, down: jax.Array
-) -> Arrays:
-    packed = pack_shared_expert(gate, up, down)
+def _pack_shared_expert(config: ModelConfig, gate: Any, up: Any, down: Any) -> Arrays:
+    packed = pack_shared_expert(*_in_one_format([gate, up, down]))
     return {"shared_gate_up": packed.gate_up, "shared_down": packed.down}

@@ -59,7 +59,7 @@ class DummySource:
         return self._draw(name, (), shape, window, self.dtype, self._deviation(name, shape))
 
     def projection(
-        self, name: str, shape: tuple[int, int], split: Split = None
+        self, name: str, shape: tuple[int, int], split: Split = None, by_block: bool = False
     ) -> jax.Array | Fp8Matrix:
         # Published checkpoints with FP8 experts have FP8 projections too.
         dtype = self.config.expert_format if self.dense_dtype == "auto" else self.dense_dtype

@@ -30,9 +30,12 @@ class WeightSource(Protocol):
         """The module `name` (no `.weight`), in any stored format, decoded to `dtype`."""
 
     def projection(
-        self, name: str, shape: tuple[int, int], split: Split = None
+        self, name: str, shape: tuple[int, int], split: Split = None, by_block: bool = False
     ) -> jax.Array | Fp8Matrix:
-        """As `matrix`, or in FP8 where `--dense-weight-dtype` has it so."""
+        """As `matrix`, or in FP8 where `--dense-weight-dtype` has it so.
+
+        With `by_block`, the rows of each `FP8_BLOCK` square of an FP8 slice share their scale.
+        """
 
     def vector(self, name: str, size: int) -> jax.Array:
         """The tensor `name` (in full, such as `k_norm.bias`), as float32."""

@@ -3,7 +3,6 @@
 import jax
 
 from glm_jax._src.ops.custom_call import cuda_call
-from glm_jax._src.ops.linear import require_bfloat16
 from glm_jax._src.ops.moe import experts as portable
 from glm_jax._src.ops.moe.output import UnfinalizedMoEOutput
 from glm_jax._src.ops.moe.packing import BLOCK, Experts, SharedExpert
@@ -19,7 +18,6 @@ def moe_block(
     shared_width = shared.down.shape[1] * BLOCK
     if not _takes(x, experts.width, shared_width):
         return portable.moe_block_cuda(x, valid, router, experts, shared)
-    require_bfloat16("the shared expert", *shared)
     ids, weights = route_cuda(x, valid, router)
     like_x = jax.ShapeDtypeStruct(x.shape, x.dtype)
     shared_results = [like_x, jax.ShapeDtypeStruct((len(x), shared_width), x.dtype)]

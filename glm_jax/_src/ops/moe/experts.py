@@ -9,7 +9,7 @@ from glm_jax._src.ops.custom_call import cuda_call
 from glm_jax._src.ops.layer_slice import gather, read_layer
 from glm_jax._src.ops.linear import gated_mlp_reference, require_bfloat16, swiglu
 from glm_jax._src.ops.moe.output import UnfinalizedMoEOutput
-from glm_jax._src.ops.moe.packing import BLOCK, Experts, SharedExpert, project, unpack_dense
+from glm_jax._src.ops.moe.packing import BLOCK, Experts, SharedExpert, project, unpack
 from glm_jax._src.ops.moe.router import (
     MAX_KERNEL_EXPERTS,
     Router,
@@ -22,7 +22,7 @@ from glm_jax._src.ops.moe.router import (
 MAX_DECODE_TOKENS = 128
 # Sizes of scratch, which the handlers check.
 _COUNTER_WORDS = 2048
-_SLAB_COLUMNS, _SLAB_TOKEN_WORDS = 256, 132
+_SLAB_COLUMNS, _SLAB_TOKEN_WORDS = 512, 264
 _MAX_LOGIT_PARTS = 8
 _REFERENCE_TILE = 128
 
@@ -98,7 +98,7 @@ def _decode_block(
 @jax.jit
 def _shared_expert(x: jax.Array, shared: SharedExpert) -> jax.Array:
     hidden = x.shape[1]
-    gate_up, down = (unpack_dense(read_layer(blocks, x)) for blocks in shared)
+    gate_up, down = (unpack(read_layer(blocks, x)).astype(x.dtype) for blocks in shared)
     # Or XLA would copy these weights and the router's into one matrix, for a single product.
     x = jax.lax.optimization_barrier(x)
     return gated_mlp_reference(x, gate_up[:, :hidden], down[:hidden])

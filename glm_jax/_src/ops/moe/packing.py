@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from glm_jax._src.ops.fp8_matrix import Fp8Matrix
 from glm_jax._src.ops.layer_slice import Operand
 from glm_jax._src.ops.linear import interleave_rows, linear_reference
 from glm_jax._src.ops.moe.stored import NVFP4_BLOCK, ExpertFormat, StoredExperts
@@ -60,7 +61,7 @@ class Experts(NamedTuple):
 
 
 class SharedExpert(NamedTuple):
-    """One dense expert, with no E axis."""
+    """One dense or FP8 expert, with no E axis."""
 
     gate_up: Operand
     down: Operand
@@ -71,7 +72,11 @@ def format_of(blocks: Operand) -> ExpertFormat:
 
 
 @jax.jit
-def pack_shared_expert(gate: jax.Array, up: jax.Array, down: jax.Array) -> SharedExpert:
+def pack_shared_expert(gate: Any, up: Any, down: Any) -> SharedExpert:
+    """Of three plain matrices, or of three `Fp8Matrix` whose blocks have one scale each."""
+    if isinstance(gate, Fp8Matrix):
+        values, scales = zip(*((m.values, m.scales[::BLOCK]) for m in (gate, up, down)))
+        return SharedExpert(_pack_fp8(values[:2], scales[:2]), _pack_fp8(values[2:], scales[2:]))
     gate_up = interleave_rows(_pad(gate, BLOCK), _pad(up, BLOCK))
     return SharedExpert(_arrange(gate_up, _DENSE_ORDER), _arrange(_pad(down, BLOCK), _DENSE_ORDER))
 
@@ -94,20 +99,19 @@ def pack_experts(gate: StoredExperts, up: StoredExperts, down: StoredExperts) ->
     return Experts(gate_up_blocks, down_blocks, jnp.stack(scales, axis=1))
 
 
-def unpack_dense(blocks: jax.Array) -> jax.Array:
-    """One dense matrix as [N, K], with its padding."""
-    return _restore(blocks, _DENSE_ORDER)
+def unpack(blocks: jax.Array) -> jax.Array:
+    """One dense or FP8 matrix as [N, K], with its padding. FP8 becomes float32."""
+    return _unpack_fp8(blocks) if format_of(blocks) == "fp8" else _restore(blocks, _DENSE_ORDER)
 
 
 def project(x: jax.Array, blocks: jax.Array) -> jax.Array:
     """`x` [T, K] through one packed matrix, in float32 and without its global scale."""
-    x, stored = x.astype(jnp.float32), format_of(blocks)
-    if stored == "nvfp4":
+    x = x.astype(jnp.float32)
+    if format_of(blocks) == "nvfp4":
         # Interleaving the planes again would cost the CPU five times what decoding them does.
         planes = x.reshape(len(x), -1, 8).transpose(2, 0, 1)
         return jax.vmap(linear_reference)(planes, _nvfp4_planes(blocks)).sum(axis=0)
-    matrix = _unpack_fp8(blocks) if stored == "fp8" else unpack_dense(blocks)
-    return linear_reference(x, matrix.astype(jnp.float32))
+    return linear_reference(x, unpack(blocks).astype(jnp.float32))
 
 
 def _pack_nvfp4(values: tuple[jax.Array, ...], scales: tuple[jax.Array, ...]) -> jax.Array:
