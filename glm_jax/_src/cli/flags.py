@@ -35,7 +35,7 @@ ENGINE_HELP = {
         "kernels": "portable leaves out the kernels that only this kind of GPU can run",
         "dtype": "of arithmetic and caches; float32 is for checking against a reference",
         "kv_cache_dtype": "of latents and indexer keys; auto follows the checkpoint",
-        "dense_weight_dtype": "of attention's projections and dense MLPs; auto keeps FP8 ones",
+        "dense_weight_dtype": "of the projections and shared experts; auto keeps FP8 ones",
         "load_format": "dummy makes seeded random weights from the config alone",
         "revision": "the branch, tag or commit of a Hugging Face id",
         "download_dir": "the cache folder for Hugging Face downloads",
