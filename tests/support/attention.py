@@ -84,7 +84,7 @@ class RandomSource:
             whole if split is None else np.split(whole, self.ranks, split)[self.rank]
         )
 
-    def projection(self, name, shape, split=None):
+    def projection(self, name, shape, split=None, by_block=False):
         matrix = self.matrix(name, shape, split)
         return to_fp8_matrix(matrix) if self.in_fp8 else matrix
 
