@@ -5,6 +5,7 @@ import functools
 import gc
 import logging
 import os
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -45,18 +46,23 @@ from glm_jax._src.weights.placement import AXIS
 logger = logging.getLogger(__name__)
 
 _NEVER = 1 << 30
+_SWITCH_SECONDS = 2e-4
 
 
 @contextmanager
-def _without_full_collections() -> Iterator[None]:
-    """Tracing makes objects that live on, and the collector would walk them all again and again."""
+def _tuned_for_tracing() -> Iterator[None]:
     young, middle, old = gc.get_threshold()
+    interval = sys.getswitchinterval()
+    # Tracing makes objects that live on, and the collector would walk them all again and again.
     gc.set_threshold(young, middle, _NEVER)
+    # The loader gives up the GIL thousands of times, and would wait 5 ms for it after each.
+    sys.setswitchinterval(_SWITCH_SECONDS)
     try:
         yield
     finally:
-        if old != _NEVER:  # Otherwise another thread's start came first, and restores it.
+        if old != _NEVER:  # Otherwise another thread's start came first, and restores them.
             gc.set_threshold(young, middle, old)
+            sys.setswitchinterval(interval)
 
 
 class Runner:
@@ -303,7 +309,7 @@ class Runner:
             for stage in self.local_stages
         ]
 
-    @_without_full_collections()
+    @_tuned_for_tracing()
     def _in_parallel(
         self,
         compilations: Sequence[Callable[[], jax.stages.Compiled]],

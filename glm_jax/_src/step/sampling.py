@@ -124,20 +124,23 @@ def _smallest_cut(ranks: jax.Array, weights: jax.Array, wanted: jax.Array) -> ja
 
     A search digit by digit, which is several times faster than sorting the vocabulary.
     """
-    digits = jnp.arange(1, 2**_BITS_PER_PASS, dtype=jnp.uint32)
+    digits = jnp.arange(2**_BITS_PER_PASS, dtype=jnp.uint32)
     unsigned = ranks.astype(jnp.uint32)[..., None, :]
     weights = weights[..., None, :] if weights.ndim else weights
 
-    def refine(cut: jax.Array, shift: jax.Array) -> tuple[jax.Array, None]:
-        bounds = cut[..., None] + (digits << shift)
-        below = jnp.where(unsigned < bounds[..., None], weights, 0).sum(-1)
-        return cut + ((below < wanted[..., None]).sum(-1, jnp.uint32) << shift), None
+    def refine(bounds: jax.Array, _: None) -> tuple[jax.Array, None]:
+        """`bounds` are the cut so far, followed by each of the next digits."""
+        below = jnp.where(unsigned < bounds[..., 1:, None], weights, 0).sum(-1)
+        cut, step = bounds[..., :1], bounds[..., 1:2] - bounds[..., :1]
+        cut += step * (below < wanted[..., None]).sum(-1, jnp.uint32, keepdims=True)
+        # With the barrier all passes are alike, and XLA compiles their kernels once.
+        return lax.optimization_barrier(cut + digits * (step >> _BITS_PER_PASS)), None
 
-    shifts = jnp.arange(0, 32, _BITS_PER_PASS, dtype=jnp.uint32)[::-1]
-    start = jnp.zeros(wanted.shape, jnp.uint32)
+    def search(unroll: bool) -> jax.Array:
+        start = jnp.broadcast_to(digits << (32 - _BITS_PER_PASS), (*wanted.shape, len(digits)))
+        passes = 32 // _BITS_PER_PASS
+        return lax.scan(refine, lax.optimization_barrier(start), length=passes, unroll=unroll)[0]
+
     # A loop would split the CUDA graph; on CPU, unrolling only slows the compiler.
-    cut = lax.platform_dependent(
-        cuda=lambda: lax.scan(refine, start, shifts, unroll=True)[0],
-        default=lambda: lax.scan(refine, start, shifts)[0],
-    )
-    return jnp.minimum(cut, _KEEP_ALL).astype(jnp.int32)
+    bounds = lax.platform_dependent(cuda=lambda: search(True), default=lambda: search(False))
+    return jnp.minimum(bounds[..., 0], _KEEP_ALL).astype(jnp.int32)

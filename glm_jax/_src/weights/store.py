@@ -77,8 +77,8 @@ class WeightStore:
         """Makes the stacks, and fills those of this process from the `source` of each rank."""
         stacks, ranks = self.allocate(mesh), local_ranks(mesh)
         sources = {device: source(rank) for rank, device in ranks.items()}
-        for number, group in enumerate(self.groups):
-            by_rank = []
+        for number in self._loading_order():
+            group, by_rank = self.groups[number], []
             for device, own in sources.items():
                 with jax.default_device(device):
                     by_rank.append(jax.device_put(group.read(own), device))
@@ -88,6 +88,11 @@ class WeightStore:
                 jax.block_until_ready(stacks)
             on_group()
         return jax.block_until_ready(stacks)
+
+    def _loading_order(self) -> list[int]:
+        """One group of each kind goes first, to compile before the steps take every core."""
+        kinds = [tuple(place.stack for place in places.values()) for places in self.places]
+        return sorted(range(len(kinds)), key=lambda number: kinds.index(kinds[number]) < number)
 
     def allocate(self, mesh: Mesh) -> list[jax.Array]:
         return device_zeros(abstract_shapes(self.shapes, mesh, PER_RANK))
