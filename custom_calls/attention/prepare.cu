@@ -222,8 +222,8 @@ __device__ void AbsorbKeyWeights(const PrepareParams& p, int block, int token_gr
   const int place = row % 8 / 2 * 8 + row / 8 * 2 + row % 2;
   const Bf16* key_up = p.kv_up + head * (p.nope + p.value_width) * kLatent + column + offset;
   for (int k = 0; k < p.nope; k += 32) {
-    CopyAsync16(weights + (k + place) * kSliceStride + offset,
-                key_up + min(k + row, p.nope - 1) * kLatent, k + row < p.nope);
+    StreamAsync16(weights + (k + place) * kSliceStride + offset,
+                  key_up + min(k + row, p.nope - 1) * kLatent, k + row < p.nope);
   }
   CommitCopies();
   WaitForCopies<0>();

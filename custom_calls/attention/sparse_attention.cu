@@ -81,7 +81,7 @@ __device__ __forceinline__ void GatherRows(char* tile, const char* cache, const 
 #pragma unroll
     for (int at = 0; at < kRowBytes; at += 512) {
       if (at + 512 <= kRowBytes || at + offset < kRowBytes)
-        CopyAsync16(to + at, from + at, row[i] >= 0);
+        StreamAsync16(to + at, from + at, row[i] >= 0);
     }
   }
 }
@@ -108,7 +108,8 @@ __device__ __forceinline__ void FetchLaterTiles(Exchange& exchange, char* ring, 
       const int row = rows[i * kTileKeys + first + lane];
       const void* from =
           row < 0 ? static_cast<const void*>(zero_row) : cache + size_t(row) * kRowBytes;
-      CopyBulk(tile + (first + lane) * kKeyStride<kFp8>, from, kRowBytes, exchange.landed + stage);
+      CopyBulk(tile + (first + lane) * kKeyStride<kFp8>, from, kRowBytes, exchange.landed + stage,
+               /*read_once=*/true);
     }
     __syncwarp();
     if (++stage == stages) stage = 0, lap ^= 1;

@@ -115,8 +115,8 @@ __global__ void __maxnreg__(kTiles == 1 ? 64 : 88) ProjectValues(const ValuePara
   for (int i = 0; i < 4 * kTiles; ++i) {
     const int row = min(int(first_row) + i / 2 * 8, width - 1);
     const int column = blockIdx.x * kSlice + i % 2 * 32 + lane % 4 * 8;
-    weights[i % 2][i / 2] = __ldg(reinterpret_cast<const uint4*>(
-        p.kv_up + (head * (p.nope + width) + p.nope + row) * kLatent + column));
+    weights[i % 2][i / 2] =
+        LoadStreaming(p.kv_up + (head * (p.nope + width) + p.nope + row) * kLatent + column);
   }
   const int own = threadIdx.x / kSharers * 4 * kTiles;
   const int own_token = own / kSlice, own_column = own % kSlice;

@@ -56,12 +56,21 @@ __device__ __forceinline__ float Exp2(float x) {
 
 // Global memory.
 
-// For data that is read once and that no running kernel writes, such as weights.
+// What is read once should be the first to leave L2. Otherwise a layer's weights push out all that
+// the next one needs again: its activations, the exchange's inboxes and the kernels' own code.
+__device__ __forceinline__ uint64_t EvictFirst() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+// For data that is read once. The load stays on its side of a wait for the previous kernel.
 __device__ __forceinline__ uint4 LoadStreaming(const void* address) {
   uint4 value;
-  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0,%1,%2,%3}, [%4];"
+  asm volatile("ld.global.cg.L2::cache_hint.v4.u32 {%0,%1,%2,%3}, [%4], %5;"
                : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
-               : "l"(address));
+               : "l"(address), "l"(EvictFirst())
+               : "memory");
   return value;
 }
 
@@ -74,6 +83,16 @@ __device__ __forceinline__ void PrefetchL2Bulk(const void* address, uint32_t byt
 __device__ __forceinline__ void CopyAsync16(void* shared, const void* global, bool valid = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(shared)),
                "l"(global), "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+// The same for data that is read once, in a block whose z extent is 1.
+__device__ __forceinline__ void StreamAsync16(void* shared, const void* global, bool valid) {
+  // With a cache hint, ptxas 13.0 makes an illegal instruction of an address that it can split into
+  // a uniform and a varying part. It cannot split this one.
+  const uint32_t to = SharedAddress(shared) ^ threadIdx.z;
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
+               "l"(global), "r"(valid ? 16 : 0), "l"(EvictFirst())
                : "memory");
 }
 
@@ -132,16 +151,15 @@ __device__ __forceinline__ void WaitForPhase(uint64_t* barrier, unsigned parity)
   } while (!ended);
 }
 
-// Addresses and size are multiples of 16. What is `read_once` is the first to leave L2.
+// Addresses and size are multiples of 16.
 __device__ __forceinline__ void CopyBulk(void* shared, const void* global, uint32_t bytes,
                                          uint64_t* barrier, bool read_once = false) {
-  uint64_t first, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  uint64_t normal;
   asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
       "[%0], [%1], %2, [%3], %4;" ::"r"(SharedAddress(shared)),
-      "l"(global), "r"(bytes), "r"(SharedAddress(barrier)), "l"(read_once ? first : normal)
+      "l"(global), "r"(bytes), "r"(SharedAddress(barrier)), "l"(read_once ? EvictFirst() : normal)
       : "memory");
 }
 

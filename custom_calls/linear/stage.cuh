@@ -23,7 +23,7 @@ __device__ __forceinline__ int PieceOffset(int row, int piece) {
 // Copies one step's columns of `rows` BF16 rows, and pads them with zeros to `space`, which is
 // `kMostRows` or eight fewer. Each warp takes two rows of every eight. A branch for each copy would
 // cost more than the copy.
-template <int kMostRows>
+template <int kMostRows, bool kReadOnce = false>
 struct RowCopier {
   const __nv_bfloat16* first;
   int stride, depth, rows, space;
@@ -38,7 +38,7 @@ struct RowCopier {
       if (row == kMostRows - 8 && row >= space) break;
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        CopyAsync16(to[i], from, row + i * kWarps < filled);
+        (kReadOnce ? StreamAsync16 : CopyAsync16)(to[i], from, row + i * kWarps < filled);
         to[i] += 8 * kRowBytes, from += kWarps * stride;
       }
     }
@@ -58,15 +58,16 @@ __device__ __forceinline__ void LoadTokens(uint32_t (&x)[kTokenTiles][4], const 
 }
 
 template <int kMostRows>
-struct Bf16Weights : RowCopier<kMostRows> {
+struct Bf16Weights : RowCopier<kMostRows, true> {
   static constexpr int kRows = kMostRows;
   static constexpr float kSumScale = 1;
 
   __host__ __device__ static constexpr int Bytes(int block_rows) { return block_rows * kRowBytes; }
 
   __device__ __forceinline__ Bf16Weights(const LinearArgs& args, int first_row, int block_rows)
-      : RowCopier<kRows>{static_cast<const __nv_bfloat16*>(args.w) + size_t(first_row) * args.k,
-                         args.k, args.k, min(block_rows, args.n - first_row), block_rows} {}
+      : RowCopier<kRows, true>{
+            static_cast<const __nv_bfloat16*>(args.w) + size_t(first_row) * args.k, args.k, args.k,
+            min(block_rows, args.n - first_row), block_rows} {}
 
   template <int kTokenTiles>
   __device__ __forceinline__ static void Multiply(float (&sums)[kRows / 16][kTokenTiles][4],
@@ -121,7 +122,7 @@ struct Fp8Weights {
     for (int first = 0; first < kRows * kRowPieces; first += kWarps * 32) {
       const int piece = first + thread;
       if (first + kWarps * 32 <= (kRows - 8) * kRowPieces || piece < block_rows * kRowPieces)
-        CopyAsync16(stage + piece * 16, from + piece * 16, piece < filled);
+        StreamAsync16(stage + piece * 16, from + piece * 16, piece < filled);
     }
     if (args.gains && thread < 32) {
       CopyAsync16(stage + block_rows * kFp8StepBytes + thread * 16,

@@ -30,18 +30,22 @@ __global__ __launch_bounds__(kThreads, 2) void RouterKernel(const Sizes sizes,
   float sums[kExpertTiles][kTokenTiles][4] = {};
   int column = blockIdx.y * run + warp * 32 + quad * 8;
   // The compiler would move a read-only load to after the wait below.
-  auto load = [&](uint4(&to)[kBatch], const __nv_bfloat16* matrix, int row, int rows) {
+  auto load = [&](uint4(&to)[kBatch], const __nv_bfloat16* matrix, int row, int rows,
+                  bool read_once) {
     const uint4* from = reinterpret_cast<const uint4*>(matrix + row * sizes.hidden + column);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      to[i] = row < rows && column + i * kThreads < end ? __ldcg(from + i * kThreads / 8) : uint4{};
+      const uint4* piece = from + i * kThreads / 8;
+      to[i] = {};
+      if (row < rows && column + i * kThreads < end)
+        to[i] = read_once ? LoadStreaming(piece) : __ldcg(piece);
     }
   };
   do {
     uint4 a[2 * kExpertTiles][kBatch];
 #pragma unroll
     for (int e = 0; e < 2 * kExpertTiles; ++e) {
-      load(a[e], router, first_expert + e * 8 + group, sizes.experts);
+      load(a[e], router, first_expert + e * 8 + group, sizes.experts, true);
     }
     // In this order, since the next kernel reads the tokens without waiting.
     WaitForPreviousKernel();
@@ -51,7 +55,7 @@ __global__ __launch_bounds__(kThreads, 2) void RouterKernel(const Sizes sizes,
       uint4 b[kTilesAtOnce][kBatch];
 #pragma unroll
       for (int j = 0; j < kTilesAtOnce; ++j) {
-        load(b[j], x, first_token + (first + j) * 8 + group, sizes.tokens);
+        load(b[j], x, first_token + (first + j) * 8 + group, sizes.tokens, false);
       }
 #pragma unroll
       for (int j = 0; j < kTilesAtOnce; ++j) {

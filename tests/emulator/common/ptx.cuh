@@ -29,6 +29,9 @@ inline void PrefetchL2Bulk(const void* address, uint32_t bytes) {
 inline void CopyAsync16(void* shared, const void* global, bool valid = true) {
   emulator::QueueCopy(shared, global, 16, valid);
 }
+inline void StreamAsync16(void* shared, const void* global, bool valid) {
+  CopyAsync16(shared, global, valid);
+}
 inline void CopyAsync4(void* shared, const void* global, bool valid = true) {
   emulator::QueueCopy(shared, global, 4, valid);
 }
