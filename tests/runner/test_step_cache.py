@@ -1,7 +1,6 @@
 """A stored step is used only for the very program that it was compiled from."""
 
 import dataclasses
-import shutil
 
 import jax
 import numpy as np
@@ -23,19 +22,12 @@ def entries(tmp_path, monkeypatch):
     return tmp_path / "steps"
 
 
-def test_an_entry_spares_compiling_until_anything_changes_or_it_is_damaged(
-    entries, monkeypatch, request
-):
-    # On CPU, a program that came from jax's own cache cannot be stored again.
-    seconds = jax.config.jax_persistent_cache_min_compile_time_secs
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 1e9)
-    request.addfinalizer(
-        lambda: jax.config.update("jax_persistent_cache_min_compile_time_secs", seconds)
-    )
+def test_an_entry_spares_compiling_until_anything_changes_or_it_is_damaged(entries, monkeypatch):
     mesh, compiles = jax.sharding.Mesh(np.array(jax.devices()[:1]), ("tp",)), []
 
     def times(factor):
         def compile():
+            assert jax.config.jax_persistent_cache_min_compile_time_secs == np.inf, "stored twice"
             compiles.append(factor)
             return jax.jit(lambda x: x * factor).lower(np.float32(0)).compile()
 
@@ -87,7 +79,5 @@ def test_a_stored_step_gives_the_same_result_without_tracing(entries, monkeypatc
         return sampled.token_ids, sampled.scores.logprobs.tolist()
 
     first = run()
-    shutil.rmtree(entries)
-    assert run() == first  # Stored again, this time out of jax's own cache.
     monkeypatch.setattr(stage.Stage, "trace_step", lambda *_: pytest.fail("traced again"))
     assert run() == first

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +19,7 @@ from glm_jax._src.ops.batch_queue import BatchQueue, take_batch
 from glm_jax._src.ops.mapped_memory import has_mapped_memory
 from glm_jax._src.ops.mask_mailbox import ORDER_WORDS
 from glm_jax._src.runner.exchange import after_meeting
+from glm_jax._src.runner.gil_turns import gil_turn
 from glm_jax._src.runner.layout import Layout
 from glm_jax._src.runner.stable_program import (
     StableProgram,
@@ -48,8 +48,6 @@ from glm_jax._src.weights.rewrite import Rewriter
 _PAGE_ENTRIES_PER_CALL = 512
 _STATE = ("cache", "cursor", "sampler", "page_table", "_gaps")
 _HANDOFF_SPECS = Handoff._make([PER_RANK] + [REPLICATED] * 5)
-# Tracing holds the GIL. Taking turns lets the first programs compile while the rest are traced.
-_tracing = threading.Lock()
 # A CPU's programs also depend on its instruction set, and its models are small.
 _CACHES_STEPS = {"gpu"}
 
@@ -181,7 +179,8 @@ class Stage:
             options = compiler_options(self.platform, program.graphs)
 
             def compile() -> jax.stages.Compiled:
-                with _tracing:
+                # The largest steps take XLA longest, so they are traced first.
+                with gil_turn(priority=program.bucket.tokens):
                     lowered = self.trace_step(program).lower()
                 return lowered.compile(options)
 

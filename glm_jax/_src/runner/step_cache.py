@@ -9,8 +9,10 @@ import contextlib
 import functools
 import hashlib
 import logging
+import math
 import os
 import pickle
+import sys
 import tempfile
 import zlib
 from collections.abc import Callable
@@ -21,6 +23,8 @@ import jax
 import jaxlib
 from jax.experimental import serialize_executable
 from jax.sharding import Mesh
+
+from glm_jax._src.runner.gil_turns import gil_turn
 
 logger = logging.getLogger(__name__)
 
@@ -46,10 +50,20 @@ def load_or_compile(
         pass
     except Exception as error:  # Whatever is wrong with an entry, compiling replaces it.
         logger.info("cannot use the compile cache entry %s (%r)", path, error)
-    compiled = compile()
+    with _unseen_by_jax_cache():
+        compiled = compile()
+    with gil_turn(priority=0):
+        entry = pickle.dumps(serialize_executable.serialize(compiled))
     with contextlib.suppress(OSError):  # A full or read-only disk only costs the next start.
-        _write(path, zlib.compress(pickle.dumps(serialize_executable.serialize(compiled)), 1))
+        _write(path, zlib.compress(entry, 1))
     return compiled
+
+
+def _unseen_by_jax_cache() -> contextlib.AbstractContextManager[object]:
+    """Its copy would hold the GIL as long as ours. Only a private name sets this for one thread."""
+    settings = sys.modules.get("jax._src.config")
+    threshold = getattr(settings, "persistent_cache_min_compile_time_secs", contextlib.nullcontext)
+    return threshold(math.inf)
 
 
 def _key(description: object, devices: list[jax.Device]) -> str:
