@@ -187,9 +187,9 @@ class Chain {
       const ffi::AnyBuffer kv_up = At("kv_up"), output = At("output");
       params.next = {Data<Bf16>(kv_up) + attributes_.nope * kLatent, Size(kv_up, 0),
                      ValueWidth() / kPieceRows, Size(kv_up, 1) / kPieceRows};
-      // An eighth of the output matrix, spread evenly over the blocks that will read it.
+      // A quarter of the output matrix, spread evenly over the blocks that will read it.
       params.after_next = {output.untyped_data(), int(output.size_bytes() / (8 * Upcoming::kPiece)),
-                           1, 8};
+                           2, 8};
     }
     GLM_LAUNCH(LaunchSparseAttention(params, Overlaps(), stream_));
     return ffi::Error::Success();

@@ -95,6 +95,8 @@ __device__ __forceinline__ void FetchLaterTiles(Exchange& exchange, char* ring, 
                                                 const int* rows, int tiles, int stages) {
   constexpr int kRowBytes = kLatentRowBytes<kFp8>, kWarpRows = kTileKeys / kFetchWarps;
   const int lane = threadIdx.x % 32, first = (threadIdx.x / 32 - kWarps) * kWarpRows;
+  // Measured: shorter runs make the step slower that way.
+  const bool read_once = tiles > 8;
   // The first tile does not come this way, so its phase ends at once.
   if (lane == 0) Arrive(exchange.landed);
 
@@ -109,7 +111,7 @@ __device__ __forceinline__ void FetchLaterTiles(Exchange& exchange, char* ring, 
       const void* from =
           row < 0 ? static_cast<const void*>(zero_row) : cache + size_t(row) * kRowBytes;
       CopyBulk(tile + (first + lane) * kKeyStride<kFp8>, from, kRowBytes, exchange.landed + stage,
-               /*read_once=*/true);
+               read_once);
     }
     __syncwarp();
     if (++stage == stages) stage = 0, lap ^= 1;
@@ -119,7 +121,7 @@ __device__ __forceinline__ void FetchLaterTiles(Exchange& exchange, char* ring, 
 // Goes at about memory's own pace, for about as long as attention takes, however few the blocks.
 template <int kFetchers>
 __device__ __forceinline__ void PrefetchUpcoming(const SparseAttentionParams& p) {
-  constexpr int kTurns = 20, kCyclesATurn = 100;
+  constexpr int kTurns = 32, kCyclesATurn = 100;
   const int block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
   const unsigned next_pieces = p.next.runs * p.next.run_pieces;
   if (threadIdx.x % 32 != 0) return;

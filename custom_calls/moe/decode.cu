@@ -72,6 +72,22 @@ __device__ __forceinline__ void WriteRouteMap(const DecodeArgs& args, Shared& sh
   __syncwarp();
 }
 
+// Memory is idle while the experts are being picked, and the shared expert's items are the longest.
+// So one thread of each block pulls their first columns into L2, at about memory's own pace.
+template <typename F>
+__device__ __forceinline__ void PrefetchSharedExpert(const DecodeArgs& args) {
+  constexpr int kTurns = 8, kCyclesATurn = 300;
+  const int items = args.shared_groups.value, k_blocks = args.problem.sizes.hidden / kBlock;
+  const int end = min(kTurns * int(gridDim.x), items * k_blocks);
+#pragma unroll 1
+  for (int piece = blockIdx.x; piece < end; piece += gridDim.x) {
+    if (piece >= gridDim.x) Pause(kCyclesATurn);
+    const int column = args.shared_groups.Divide(piece), item = piece - column * items;
+    PrefetchL2Bulk(args.shared.gate_up + (item * k_blocks + column) * F::kBlockBytes,
+                   F::kBlockBytes);
+  }
+}
+
 // The limit on registers leaves room for the selection kernel, beside which this one starts.
 template <typename Layer>
 __global__ __maxnreg__(80) void DecodeKernel(const __grid_constant__ DecodeArgs args) {
@@ -81,6 +97,9 @@ __global__ __maxnreg__(80) void DecodeKernel(const __grid_constant__ DecodeArgs 
   if (warp == kSchedulerWarp) InitBarriers(shared);
   shared.plan.Clear();
   __syncthreads();
+  if (threadIdx.x == 32 * (kConsumerWarps - 1))
+    PrefetchSharedExpert<typename Layer::SharedExpert>(args);
+  __syncwarp();
   WaitForPreviousKernel();
 
   if (warp < kConsumerWarps) {
