@@ -302,7 +302,7 @@ __global__ void __maxnreg__(kOneTile ? 64 : 96)
     if (kOneTile) return PrefetchUpcoming<1>(p);
     if (warp == kWarps && lane < stages) {
       InitBarrier(exchange.landed + lane, kFetchWarps);
-      InitBarrier(exchange.released + lane, 1);
+      InitBarrier(exchange.released + lane, kThreads);
     }
     FenceSharedForBulk();
     WaitForPreviousKernel();
@@ -343,7 +343,6 @@ __global__ void __maxnreg__(kOneTile ? 64 : 96)
     if (i > 0) WaitForPhase(exchange.landed + stage, lap);
     ScoreKeys<kFp8>(exchange, query, tile, scale, warp, lane);
     sync();
-    if (i > 0 && threadIdx.x == 0) Arrive(exchange.released + (stage ? stage : stages) - 1);
     softmax.Add<kFp8>(exchange, rows + i * kTileKeys, warp, lane);
     if (i == tiles - 1) {
       const float total = WarpSum(softmax.total);
@@ -355,6 +354,7 @@ __global__ void __maxnreg__(kOneTile ? 64 : 96)
     }
     sync();
     AddValues<kFp8>(output, exchange, tile, warp, lane);
+    if (i + stages < tiles) Arrive(exchange.released + stage);
     if (++stage == stages) stage = 0, lap ^= 1;
   }
 

@@ -356,12 +356,10 @@ __global__ void __launch_bounds__(kThreads, 1) SelectTopK(const TopKParams p) {
   int* topk_indices = p.topk_indices + size_t(token) * p.topk;
   Clear(shared.histograms[0]);
   if (threadIdx.x % 32 < 2) InitBarrier(&shared.tile_landed[threadIdx.x / 32][threadIdx.x % 32], 1);
-  if (threadIdx.x == 0) {
-    InitBarrier(&shared.maxima_landed, 1);
-    ArriveExpecting(&shared.maxima_landed, sizeof shared.maxima);
-  }
+  if (threadIdx.x == 0) InitBarrier(&shared.maxima_landed, 1);
   ClusterArriveRelaxed();
   ClusterWaitRelaxed();
+  if (threadIdx.x == 0) ArriveExpecting(&shared.maxima_landed, sizeof shared.maxima);
   WaitForPreviousKernel();
   if (length <= p.topk) {
     for (int i = blockIdx.x * kThreads + threadIdx.x; i < p.topk; i += kCluster * kThreads) {

@@ -102,10 +102,7 @@ __global__ void __maxnreg__(kTiles == 1 ? 64 : 88) ProjectValues(const ValuePara
   const int first = blockIdx.z * kTokenTile, tokens = min(kTokenTile, p.partials.tokens - first);
   Shared<kTokens>& shared = *SharedMemory<Shared<kTokens>>();
   const int pairs = CeilDiv(tokens, 2);
-  if (threadIdx.x == 0) {
-    InitBarrier(&shared.received, 1);
-    ArriveExpecting(&shared.received, kCluster * pairs * kBlockValues * sizeof(float2));
-  }
+  if (threadIdx.x == 0) InitBarrier(&shared.received, 1);
   ClusterArriveRelaxed();
 
   // A lane takes eight adjacent columns of both operands.
@@ -125,6 +122,8 @@ __global__ void __maxnreg__(kTiles == 1 ? 64 : 88) ProjectValues(const ValuePara
   const Bf16* outputs = p.partials.outputs + run * kLatent + blockIdx.x * kSlice + own_column;
   const float* log_sums = p.partials.log_sums + run;
   ClusterWaitRelaxed();
+  if (threadIdx.x == 0)
+    ArriveExpecting(&shared.received, kCluster * pairs * kBlockValues * sizeof(float2));
   WaitForPreviousKernel();
 
   const auto piece = MergeRuns<kSharers, kTiles>(outputs, log_sums, p.partials.splits);

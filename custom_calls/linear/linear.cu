@@ -82,8 +82,7 @@ __device__ __forceinline__ void MultiplyStages(float (&sums)[kRowTiles][kTokenTi
     WaitForPhase(barriers.landed + ring.stage, ring.lap);
     if (step == plan.hand_over) LetNextKernelStart();
     Weights::Multiply(sums, args, weights, tokens);
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) Arrive(barriers.released + ring.stage);
+    Arrive(barriers.released + ring.stage);
   }
 }
 
@@ -114,24 +113,23 @@ __global__ void __launch_bounds__(kThreads, 2)
   char* const stages = reinterpret_cast<char*>(inbox + (gridDim.x - 1) * kTokens * kRows / 2);
   if (threadIdx.x < kMaxStages) {
     InitBarrier(barriers.landed + threadIdx.x, kWarps * 32);
-    InitBarrier(barriers.released + threadIdx.x, kWarps);
+    InitBarrier(barriers.released + threadIdx.x, kWarps * 32);
   }
-  if (gridDim.x > 1) {
-    if (threadIdx.x == 0 && blockIdx.x == 0) {
-      InitBarrier(&barriers.received, 1);
-      ArriveExpecting(&barriers.received, args.tokens * kRows * sizeof(float));
-    }
-    ClusterArriveRelaxed();
-  }
+  if (threadIdx.x == 0) InitBarrier(&barriers.received, 1);
+  if (gridDim.x > 1) ClusterArriveRelaxed();
   __syncthreads();
+  if (threadIdx.x == 0 && blockIdx.x + 1 < gridDim.x)
+    ArriveExpecting(&barriers.received, args.tokens * kRows * sizeof(float));
 
+  // The warps' sums take the ring's place. All warps meet for that, or racecheck reports a hazard.
   float* const parts = reinterpret_cast<float*>(stages);
   if (const int warp = threadIdx.x / 32, lane = threadIdx.x % 32; warp >= kWarps) {
     CopyStages<Weights, kTokens>(args, plan, barriers, stages);
+    NamedBarrierSync(1, kThreads);
   } else {
     float sums[kRowTiles][kTokenTiles][4] = {};
     MultiplyStages<Weights>(sums, args, plan, barriers, stages);
-    NamedBarrierSync(1, kWarps * 32);
+    NamedBarrierSync(1, kThreads);
 #pragma unroll
     for (int i = 0; i < kRowTiles * kTokenTiles * 4; ++i) {
       const int row_tile = i / 4 / kTokenTiles, token_tile = i / 4 % kTokenTiles;
