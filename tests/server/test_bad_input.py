@@ -208,15 +208,20 @@ def test_schemathesis_finds_no_500(server, path):
         operation.as_strategy(generation_mode=mode) for mode in (modes.POSITIVE, modes.NEGATIVE)
     )
 
+    # The scripted runner ignores masks, so a rare case with a grammar fails by its fault alone.
     @hypothesis.settings(
-        max_examples=30, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
+        max_examples=30,
+        deadline=None,
+        derandomize=True,
+        suppress_health_check=list(hypothesis.HealthCheck),
     )
     @hypothesis.given(cases)
     def check(case):
         if isinstance(case.body, dict):
             case.body.pop("model", None)  # A random name would end every request at a 404.
-        statuses.add(case.call(base_url=server.url).status_code)
-        assert max(statuses) < 500
+        response = case.call(base_url=server.url)
+        statuses.add(response.status_code)
+        assert response.status_code < 500, response.text
 
     check()
     assert 400 in statuses
