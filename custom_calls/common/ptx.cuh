@@ -130,7 +130,8 @@ __device__ __forceinline__ void ArriveAfterCopies(uint64_t* barrier) {
                : "memory");
 }
 
-// Arrives, and keeps the phase open until bulk copies have delivered `bytes`.
+// Arrives, and keeps the phase open until bulk copies have delivered `bytes`. They may land
+// first, so this can follow the sync that publishes the barrier, where racecheck wants it.
 __device__ __forceinline__ void ArriveExpecting(uint64_t* barrier, uint32_t bytes) {
   asm volatile(
       "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(SharedAddress(barrier)),
