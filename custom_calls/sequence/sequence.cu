@@ -1,7 +1,8 @@
 // Runs several handlers as one custom call. ops/call_sequence.py joins them.
 //
 // Each attribute describes one, as a dictionary: its own "attributes", the places of its "operands"
-// and "results" among this call's operands and then results, and its "target".
+// and "results" among this call's operands and then results, and its "target". A last field,
+// "traced_in", is for profiles.
 
 #include <string_view>
 #include <vector>

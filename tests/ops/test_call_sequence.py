@@ -2,11 +2,14 @@
 
 import functools
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from glm_jax import LLM, SamplingParams
 from glm_jax._src.model import execution
@@ -26,7 +29,7 @@ def targets(function, *arguments):
 
 
 def joined(function):
-    return lambda *given: join_calls(functools.partial(function, *given), exchanges=False)
+    return lambda *arrays: join_calls(functools.partial(function, *arrays), exchanges=False)
 
 
 def call(name, *operands, updates=()):
@@ -40,12 +43,77 @@ def call(name, *operands, updates=()):
         (lambda x: call("b", call("a", x), x + 1), [["a", "b"]]),
         (lambda x: call("c", call("b", call("a", x)) + 1), [["a", "b"], ["c"]]),
         (lambda x: call("b", call("a", x, updates=[0])), [["a", "b"]]),
-        (lambda x: call("b", call("a", x), updates=[0]), [["a"], ["b"]]),
+        (lambda x: call("b", call("a", x), updates=[0]), [["a", "b"]]),
+        (lambda x: (y := call("a", x), call("b", y, updates=[0])), [["a"], ["b"]]),
     ],
 )
 def test_a_run_ends_where_xla_must_step_in(monkeypatch, function, expected):
     monkeypatch.setattr(native, "has_cuda", lambda: True)
     assert targets(joined(function), jnp.ones(4)) == expected
+
+
+@st.composite
+def programs(draw):
+    """Steps that each read earlier values, and the values that are returned."""
+    steps = []
+    for count in range(2, draw(st.integers(4, 14))):
+        kind = draw(st.sampled_from(["call", "call", "call", "update", "xla"]))
+        steps.append((kind, draw(st.lists(st.integers(0, count - 1), min_size=2, max_size=2))))
+    return steps, draw(st.lists(st.integers(0, len(steps) + 1), min_size=1, max_size=3))
+
+
+def symbolic_results(jaxpr):
+    """What each result is made of. Joined calls go through their buffers, as the handler does."""
+    values = {variable: str(place) for place, variable in enumerate(jaxpr.invars)}
+    for equation in jaxpr.eqns:
+        inputs = [values[x] for x in equation.invars]
+        if equation.primitive.name != "glm_sequence":
+            values[equation.outvars[0]] = (equation.params.get("target", "xla"), *inputs)
+            continue
+        memory, aliases = inputs + [None] * len(equation.outvars), {}
+        for each in equation.params["calls"]:
+            reads, (result,) = [aliases.get(at, at) for at in each.operands], each.results
+            value = (each.target, *(memory[at] for at in reads))
+            if each.updates:
+                assert reads[0] == result or reads[0] < len(inputs)
+                aliases[reads[0]] = result
+            else:
+                assert result not in reads
+            memory[result] = value
+        values.update(zip(equation.outvars, memory[len(inputs) :], strict=True))
+    return [values[x] for x in jaxpr.outvars]
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(programs())
+def test_shared_buffers_lose_no_value(program):
+    steps, returned = program
+
+    def function(*values):
+        for number, (kind, places) in enumerate(steps):
+            x, y = (values[at] for at in places)
+            updates = [0] * (kind == "update")
+            values += (x + y if kind == "xla" else call(f"f{number}", x, y, updates=updates),)
+        return [values[at] for at in returned]
+
+    with mock.patch.object(native, "has_cuda", return_value=True):
+        apart, together = (
+            jax.make_jaxpr(f)(np.ones(4), np.ones(4)).jaxpr for f in (function, joined(function))
+        )
+    assert symbolic_results(together) == symbolic_results(apart)
+
+
+def test_a_long_run_needs_no_more_buffers_than_a_short_one(monkeypatch):
+    monkeypatch.setattr(native, "has_cuda", lambda: True)
+
+    def layers(x, weights, cache):
+        for _ in range(50):
+            cache = call("write", cache, x, updates=[0])
+            x = call("read", x, weights, cache)
+        return x, cache
+
+    (sequence,) = jax.make_jaxpr(joined(layers))(*map(jnp.ones, (4, 5, 6))).eqns
+    assert (len(sequence.invars), len(sequence.outvars)) == (3, 3)
 
 
 @pytest.mark.gpu
@@ -66,7 +134,7 @@ def test_each_call_gets_its_own_operands_layers_and_results():
 
 
 @pytest.mark.gpu
-def test_the_engine_gives_the_same_bits_with_a_call_a_layer(tmp_path, monkeypatch):
+def test_the_engine_gives_the_same_bits_with_joined_calls(tmp_path, monkeypatch):
     make_checkpoint(tmp_path, "modelopt-nvfp4", mtp=True, num_hidden_layers=3, **KERNEL_SIZES)
     params = SamplingParams(temperature=1, seed=0, max_tokens=200, ignore_eos=True, logprobs=0)
     sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 64, "kv_cache_tokens": 1024}
@@ -83,5 +151,5 @@ def test_the_engine_gives_the_same_bits_with_a_call_a_layer(tmp_path, monkeypatc
     actual, sequences = run()
     monkeypatch.setattr(execution, "join_calls", lambda function, exchanges: function())
     due, none = run()
-    assert sequences >= 3 and not none
+    assert sequences and not none
     assert (actual.token_ids, actual.cumulative_logprob) == (due.token_ids, due.cumulative_logprob)

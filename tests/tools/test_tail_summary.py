@@ -75,17 +75,30 @@ def test_a_gain_below_the_noise_floor_is_not_claimed(noise, verdict):
     assert verdict in Comparison(1, 64, {"fused": fused}, Estimate(noise, 0.1)).verdict
 
 
-def test_only_the_first_exchange_of_a_joined_call_is_a_tail():
+def test_each_exchange_of_a_joined_call_is_told_by_its_own_scope():
     exchange = (
-        '{{attributes = {{has_shared = {0}, unfinalized = {0}}}, target = "' + TARGET + '"}}'
+        '{{attributes = {{has_shared = {0}, unfinalized = {0}}}, '
+        'target = "{1}", traced_in = "{2}"}}'
     ).format
+    calls = [
+        exchange("true", TARGET, "a/moe_tail"),
+        '{attributes = {}, target = "glm_attention", traced_in = "a/attention"}',
+        exchange("false", TARGET, "a/allreduce_norm"),
+    ]
+    config = ", ".join(f"call{n:04} = {call}" for n, call in enumerate(calls * 2))
     layer = (
         '  %layer = f32[4]{0} custom-call(%x), custom_call_target="glm_sequence", '
-        f"backend_config={{call000 = {exchange('true')}, call002 = {exchange('false')}}}, "
-        'metadata={op_name="a/moe_tail/glm_sequence"}'
+        f'backend_config={{{config}}}, metadata={{op_name="a/allreduce_norm/glm_sequence"}}'
     )
     schedule = read_schedule(f"ENTRY %main (x: f32[4]) -> f32[4] {{\n{layer}\n}}\n")
     symbols = ["AllReduceNormKernel", "Attention", "AllReduceNormKernel", "Experts"]
     launches = label_kernels(back_to_back(symbols * 2), schedule)
     tail = "finalize + shared add + all-reduce + norm"
     assert [launch.stages for launch in launches] == [tail, "", "", ""] * 2
+
+
+def test_a_tail_that_starts_early_is_not_charged_for_its_wait():
+    launches = [Launch("experts", 0, 40), Launch("tail", 1, 42, "norm"), Launch("next", 38, 12)]
+    summary = summarize(launches, steps=1, moe_layers=1)
+    assert summary.stage_us_per_layer == {"norm": 3}
+    assert (summary.tail_ms, summary.rest_ms) == pytest.approx((0.003, 0.047))

@@ -1,6 +1,7 @@
 """One rank's share of one pipeline stage: a range of layers, and what stands at its ends."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -89,6 +90,17 @@ class Decoder(nnx.Module):
         tokens: TokenBatch,
         execution: Execution,
         aux_layers: Sequence[int] = (),
+    ) -> Decoded:
+        run = functools.partial(self._run_layers, stream, cache, tokens, execution, aux_layers)
+        return execution.joined(run, len(tokens.positions))
+
+    def _run_layers(
+        self,
+        stream: Stream,
+        cache: KVCache,
+        tokens: TokenBatch,
+        execution: Execution,
+        aux_layers: Sequence[int],
     ) -> Decoded:
         span, count, aux_states, routed_experts = self.span, len(tokens.positions), [], {}
         split = execution.split(count, tokens.tokens_per_request)

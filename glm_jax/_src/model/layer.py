@@ -86,18 +86,6 @@ class DecoderLayer(nnx.Module):
         defer: bool,
     ) -> LayerOutput:
         """`stream` and `tokens` are dealt out by `split`, and so are the results."""
-        run = functools.partial(self._run, stream, cache, tokens, execution, split, defer)
-        return execution.joined(run, len(tokens.positions))
-
-    def _run(
-        self,
-        stream: Stream,
-        cache: LayerCache,
-        tokens: TokenBatch,
-        execution: Execution,
-        split: TokenSplit,
-        defer: bool,
-    ) -> LayerOutput:
         kernels = execution.kernels
         x, entering = execution.allreduce_norm(
             stream.partial, stream.residual, self.attention_norm, self.eps, split

@@ -1,5 +1,6 @@
 """The multi-token prediction layer, which drafts the token after next."""
 
+import functools
 from collections.abc import Mapping
 
 import jax
@@ -50,7 +51,8 @@ class MtpLayer(nnx.Module):
             zeros, columns, execution.rank * columns.shape[1], 1
         )
         split = execution.split(len(hidden), tokens.tokens_per_request)
-        stream, cache, _, _ = self.layer(
+        run_layer = functools.partial(
+            self.layer,
             Stream(partial, zeros, topk_indices).dealt(split),
             cache,
             tokens.dealt(split),
@@ -58,6 +60,7 @@ class MtpLayer(nnx.Module):
             split=split,
             defer=execution.defers(len(hidden)),
         )
+        stream, cache, _, _ = execution.joined(run_layer, len(hidden))
         stream, _ = stream.collected(split)
         normed = execution.normed_sum(stream.partial, stream.residual, self.final_norm, self.eps)
         return normed, cache, stream.topk_indices

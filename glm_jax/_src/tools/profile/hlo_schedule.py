@@ -3,6 +3,7 @@
 import dataclasses
 import re
 
+from glm_jax._src.ops.call_sequence import TARGET as SEQUENCE
 from glm_jax._src.ops.comm.allreduce_norm import MOE_SCOPE, TARGET
 
 # The tail's stages, in order, by the `jax.named_scope` that each is traced under.
@@ -16,7 +17,8 @@ EXCHANGE, ALL_REDUCE = "exchange", "all-reduce"
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%([\w.\-]+) [^\n]*\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
 _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%([\w.\-]+) = .*? ([a-z][\w\-]*)\(.*$", re.MULTILINE)
-_OP_NAME = re.compile(r'op_name="([^"]*)"')
+_OP_NAME = re.compile(r'(?:op_name=|traced_in = )"([^"]*)"')
+_JOINED_CALL = re.compile(r'call\d+ = .*?traced_in = "[^"]*"')
 _NAMES = re.compile(r"%[\w.\-]+|, metadata=\{[^}]*\}")
 _NO_WORK = {"parameter", "constant", "broadcast", "bitcast", "tuple", "get-tuple-element"}
 
@@ -43,17 +45,22 @@ def read_schedule(hlo_text: str) -> list[Instruction]:
             continue
         callee = re.search(r"calls=%([\w.\-]+)", line)
         body = bodies[callee[1]] if callee else ""
-        # A call may be a sequence of several. An MoE tail can only be the first of those.
-        exchanges = line.count(f'"{TARGET}"')
-        if exchanges:
+        if f'"{SEQUENCE}"' in line:
+            schedule += _exchanges_in_sequence(name, line)
+            continue
+        if f'"{TARGET}"' in line:
             family = EXCHANGE
         elif opcode.startswith("all-reduce") or re.search(r" all-reduce(-start)?\(", body):
             family = ALL_REDUCE
         else:
             family = _NAMES.sub("", body) or name
         schedule.append(Instruction(name, family, _stages(line, body, family)))
-        schedule += [Instruction(name, EXCHANGE, "")] * (exchanges - 1)
     return schedule
+
+
+def _exchanges_in_sequence(name: str, line: str) -> list[Instruction]:
+    calls = [call for call in _JOINED_CALL.findall(line) if f'"{TARGET}"' in call]
+    return [Instruction(name, EXCHANGE, _stages(call, "", EXCHANGE)) for call in calls]
 
 
 def _scopes(line: str) -> set[str]:

@@ -24,7 +24,7 @@ class TraceError(GlmError, RuntimeError):
 
 @dataclasses.dataclass(frozen=True)
 class TraceSummary:
-    """Times are means. Where kernels overlap, the time counts once."""
+    """Times are means. Where kernels overlap, the time counts for the one that started first."""
 
     kernels_per_step: float
     kernels_per_layer: int
@@ -104,12 +104,12 @@ def summarize(launches: Sequence[Launch], steps: int, moe_layers: int) -> TraceS
     typical = sorted((layer for layer in layers if len(layer) == kernels_per_layer), key=_busy_us)
     timeline = typical[len(typical) // 2]
 
-    by_stages = collections.defaultdict(list)
+    by_stages, charged = collections.defaultdict(list), list(_without_waits(launches))
     for at in in_tail:
-        by_stages[launches[at].stages].append(launches[at])
+        by_stages[launches[at].stages].append(charged[at])
     order = list(STAGES.values())
     in_order = sorted(by_stages.items(), key=lambda item: [*map(order.index, item[0].split(" + "))])
-    tail_us = _busy_us([launches[at] for at in in_tail])
+    tail_us = _busy_us([charged[at] for at in in_tail])
     origin = timeline[0].start_us
     return TraceSummary(
         kernels_per_step=len(launches) / steps,
@@ -122,9 +122,13 @@ def summarize(launches: Sequence[Launch], steps: int, moe_layers: int) -> TraceS
     )
 
 
-def _busy_us(launches: Sequence[Launch]) -> float:
-    total, covered = 0.0, -math.inf
+def _without_waits(launches: Sequence[Launch]) -> Iterator[Launch]:
+    """Each from the end of those before it: a kernel that starts early waits for them."""
+    covered = -math.inf
     for launch in launches:
-        total += max(0.0, launch.end_us - max(covered, launch.start_us))
-        covered = max(covered, launch.end_us)
-    return total
+        start, covered = max(covered, launch.start_us), max(covered, launch.end_us)
+        yield launch._replace(start_us=start, duration_us=covered - start)
+
+
+def _busy_us(launches: Sequence[Launch]) -> float:
+    return sum(launch.duration_us for launch in _without_waits(launches))
