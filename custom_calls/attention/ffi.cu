@@ -21,6 +21,7 @@ namespace glm::attention {
 struct Attributes {
   std::string_view stages, buffers;
   int32_t query_rank, nope, group;
+  bool on_hopper;
   float eps, index_eps;
   ffi::Span<const double> turns;
 };
@@ -30,8 +31,8 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
     glm::attention::Attributes, xla::ffi::StructMember<std::string_view>("stages"),
     xla::ffi::StructMember<std::string_view>("buffers"),
     xla::ffi::StructMember<int32_t>("query_rank"), xla::ffi::StructMember<int32_t>("nope"),
-    xla::ffi::StructMember<int32_t>("group"), xla::ffi::StructMember<float>("eps"),
-    xla::ffi::StructMember<float>("index_eps"),
+    xla::ffi::StructMember<int32_t>("group"), xla::ffi::StructMember<bool>("on_hopper"),
+    xla::ffi::StructMember<float>("eps"), xla::ffi::StructMember<float>("index_eps"),
     xla::ffi::StructMember<xla::ffi::Span<const double>>("turns"));
 
 namespace glm::attention {
@@ -88,35 +89,33 @@ class Chain {
     if (stage == "attend") return Attend();
     if (stage == "values") return Values();
     GLM_REQUIRE(stage == "output", "glm_attention: unknown stage");
-    LinearArgs output = Product("values", "output", "partial", 5);
-    output.hands_over_late = true;
+    LinearArgs output = Product("values", "output", "partial", 200);
+    output.hand_over_steps = 5;
     return Multiply(output);
   }
 
  private:
   ffi::Error Project() {
-    // Ring depths as measured on an H200. Without the indexer's rows, both kernels fit side by
-    // side.
-    const bool many = Size(At("x"), 0) > kMaxLinearTokens / 2, indexes = Has("index_keys");
-    const int first_depth = indexes ? 4 : 3, second_depth = many ? 3 : indexes ? 4 : 5;
-    LinearArgs down = Product("x", "down", "latent", first_depth);
-    down.overlap = follows_a_handler, down.hands_over_late = true;
+    // Sizes as measured on an H200. The two kernels fit side by side.
+    LinearArgs down = Product("x", "down", "latent", 124);
+    down.overlap = follows_a_handler, down.hand_over_steps = 8;
     if (ffi::Error error = Multiply(down); error.failure()) return error;
-    LinearArgs up = Product("latent", "query_up", "queries", second_depth);
+    LinearArgs up = Product("latent", "query_up", "queries", 101);
     up.k = attributes_.query_rank;
     if (Has("query_gains")) up.gains = Data<Bf16>(At("query_gains"));
     return Multiply(up);
   }
 
   ffi::Error Multiply(const LinearArgs& args) {
-    if (args.tokens > kMaxLinearTokens && !args.fp8_rows) {
+    if (args.tokens > kMaxWideTokens && !args.fp8_rows) {
       has_launched_ = false;
       return LaunchCublas(args, At("workspace"), stream_);
     }
     // Reading FP8 weights a few times over moves fewer bytes than widening them for cuBLAS would.
-    for (int first = 0; first < args.tokens; first += kMaxLinearTokens) {
+    const int most = args.fp8_rows ? kMaxLinearTokens : kMaxWideTokens;
+    for (int first = 0; first < args.tokens; first += most) {
       LinearArgs some = args;
-      some.tokens = std::min(args.tokens - first, kMaxLinearTokens);
+      some.tokens = std::min(args.tokens - first, most);
       some.x += first * args.x_stride, some.out = static_cast<Bf16*>(args.out) + first * args.n;
       some.overlap |= first > 0;
       GLM_LAUNCH(LaunchLinear(some, stream_));
@@ -166,9 +165,13 @@ class Chain {
                                      Data<uint32_t>(At("index_queries")),
                                      Data<float>(At("head_weights")),
                                      Data<float>(At("scores"))};
-    GLM_LAUNCH(LaunchSelect(
-        params.group ? LaunchIndexScores : LaunchPrefillScores, params, Size(At("scores"), 0),
-        selects ? Data<int>(At("topk_indices")) : nullptr, Overlaps(), stream_));
+    ScoreLauncher* score = params.group ? LaunchIndexScores : LaunchPrefillScores;
+    // Its products are four tokens wide, however few share their keys.
+    if (attributes_.on_hopper && params.group > 2) score = hopper_decode_scores;
+    GLM_REQUIRE(score, "glm_attention: this build has no kernels for Hopper");
+    GLM_LAUNCH(LaunchSelect(score, params, Size(At("scores"), 0),
+                            selects ? Data<int>(At("topk_indices")) : nullptr, Overlaps(),
+                            stream_));
     return ffi::Error::Success();
   }
 
@@ -180,17 +183,12 @@ class Chain {
     params.latents = PagesIn(At("latents"));
     params.topk_indices = Data<int>(At("topk_indices")), params.topk = Size(At("topk_indices"), 1);
     params.indices_are_ready = !Has("scores");
+    params.new_rows = Data<int>(At("slot_mapping"));
     params.partials = PartialsIn(At("partials"), At("log_sums"));
-    if (Has("output") && params.partials.tokens <= kMaxLinearTokens) {
-      constexpr int kPieceValues = Upcoming::kPiece / sizeof(Bf16);
-      constexpr int kPieceRows = kPieceValues / kLatent;
-      const ffi::AnyBuffer kv_up = At("kv_up"), output = At("output");
-      params.next = {Data<Bf16>(kv_up) + attributes_.nope * kLatent, Size(kv_up, 0),
-                     ValueWidth() / kPieceRows, Size(kv_up, 1) / kPieceRows};
-      // A quarter of the output matrix, spread evenly over the blocks that will read it.
-      params.after_next = {output.untyped_data(), int(output.size_bytes() / (8 * Upcoming::kPiece)),
-                           2, 8};
-    }
+    constexpr int kPieceRows = Upcoming::kPiece / sizeof(Bf16) / kLatent;
+    const ffi::AnyBuffer kv_up = At("kv_up");
+    params.next = {Data<Bf16>(kv_up) + attributes_.nope * kLatent, Size(kv_up, 0),
+                   ValueWidth() / kPieceRows, Size(kv_up, 1) / kPieceRows};
     GLM_LAUNCH(LaunchSparseAttention(params, Overlaps(), stream_));
     return ffi::Error::Success();
   }
@@ -203,10 +201,10 @@ class Chain {
   }
 
   // `input` times as many rows of `matrix` as `result` has columns.
-  LinearArgs Product(const char* input, const char* matrix, const char* result, int ring_depth) {
+  LinearArgs Product(const char* input, const char* matrix, const char* result, int shared_kib) {
     const ffi::AnyBuffer x = At(input), out = At(result);
     LinearArgs args = DescribeLinear(x, At(matrix), out.untyped_data(), Size(out, 1), Size(x, 1));
-    args.overlap = Overlaps(), args.stages = ring_depth;
+    args.overlap = Overlaps(), args.shared_kib = shared_kib;
     return args;
   }
 

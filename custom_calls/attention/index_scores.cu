@@ -110,10 +110,8 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) IndexScores(const IndexScor
   const int first_page = blockIdx.x * kStagePages, stride = gridDim.x * kStagePages;
   Barriers& barriers = *SharedMemory<Barriers>();
   char* ring = reinterpret_cast<char*>(&barriers + 1);
-  if (threadIdx.x < kStages) {
-    InitBarrier(barriers.landed + threadIdx.x, kFp8 ? 1 : 32);
-    InitBarrier(barriers.released + threadIdx.x, blockDim.x / 32);
-  }
+  InitBarriers(barriers.landed, kStages, kFp8 ? 1 : 32);
+  InitBarriers(barriers.released, kStages, blockDim.x);
   FenceSharedForBulk();
   __syncthreads();
 
@@ -181,8 +179,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) IndexScores(const IndexScor
         const char* keys = ring + stage * kStageBytes + half_page * kWarpKeys * kKeyStride<kFp8>;
         scores[page * kPageSize] = ScoreKeys<kFp8>(query, keys, lane);
       }
-      __syncwarp();
-      if (lane == 0) Arrive(barriers.released + stage);
+      ReleaseToBulk(barriers.released + stage);
       fetch();
     }
   }

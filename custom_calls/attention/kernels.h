@@ -9,6 +9,8 @@
 
 #include <cstdint>
 
+#include "common/upcoming.h"
+
 namespace glm::attention {
 
 using Bf16 = __nv_bfloat16;
@@ -94,6 +96,8 @@ cudaError_t LaunchTopK(const TopKParams& params, bool overlap, cudaStream_t stre
 // Scores and selects for as many tokens at a time as `params.scores` has `rows`.
 // Without `topk_indices` it only scores, and needs a row for every token.
 using ScoreLauncher = cudaError_t(const IndexScoreParams&, bool overlap, cudaStream_t);
+// For small steps on Hopper, or null in a build without its kernels.
+inline ScoreLauncher* hopper_decode_scores = nullptr;
 cudaError_t LaunchSelect(ScoreLauncher* score, const IndexScoreParams& params, int rows,
                          int* topk_indices, bool overlap, cudaStream_t stream);
 
@@ -103,12 +107,6 @@ struct Partials {
   Bf16* outputs;    // [T, heads, splits, kLatent]
   float* log_sums;  // [T, heads, splits], base 2
 };
-// Weights that a later kernel reads: runs of `run_pieces` pieces, `stride` pieces apart.
-struct Upcoming {
-  static constexpr int kPiece = 4096;
-  const void* data;
-  int runs, run_pieces, stride;
-};
 struct SparseAttentionParams {
   const Bf16* queries;        // [T, heads, kKeyWidth]
   const float* query_scales;  // [T], or null
@@ -117,9 +115,10 @@ struct SparseAttentionParams {
   const int* topk_indices;
   int topk;
   bool indices_are_ready;  // No kernel of this chain writes them.
+  const int* new_rows;     // [T], with `indices_are_ready`: the cache rows that this chain writes
   Partials partials;
-  // Attention leaves memory mostly idle, so it pulls some of these into L2. They may be empty.
-  Upcoming next, after_next;
+  // A long run keeps the next kernel from starting early, and so pulls its weights into L2.
+  Upcoming next;
 };
 cudaError_t LaunchSparseAttention(const SparseAttentionParams& params, bool overlap,
                                   cudaStream_t stream);

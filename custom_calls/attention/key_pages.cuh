@@ -31,11 +31,9 @@ template <bool kFp8, int kStages>
 class KeyRing {
  public:
   // A barrier of the block must follow.
-  __device__ __forceinline__ void Init(int fetching_threads, int reading_warps) {
-    if (threadIdx.x < kStages) {
-      InitBarrier(landed_ + threadIdx.x, kFp8 ? 1 : fetching_threads);
-      InitBarrier(released_ + threadIdx.x, reading_warps);
-    }
+  __device__ __forceinline__ void Init(int fetching_threads, int reading_threads) {
+    InitBarriers(landed_, kStages, kFp8 ? 1 : fetching_threads);
+    InitBarriers(released_, kStages, reading_threads);
     FenceSharedForBulk();
   }
 
@@ -59,10 +57,8 @@ class KeyRing {
     return pages_[turn % kStages];
   }
 
-  // Called by a whole warp.
   __device__ __forceinline__ void Release(unsigned turn) {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) Arrive(released_ + turn % kStages);
+    ReleaseToBulk(released_ + turn % kStages);
   }
 
  private:

@@ -53,6 +53,8 @@ struct WarpProducts {
       uint32_t a[2][2][4];
 #pragma unroll
       for (int half = 0; half < 2; ++half) values.Decode(a[half], values.Load(2 * step + half));
+      // The loads must have ended before a bulk copy refills their rows.
+      FenceSharedForBulk();
       release(step);
 #pragma unroll
       for (int first_head = 0; first_head < kUnitHeads; first_head += 16) {

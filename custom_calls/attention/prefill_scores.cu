@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(kWarps * 32, 1) PrefillIndexScores(const Index
   LetNextKernelStart();
   Shared<kFp8>& shared = *SharedMemory<Shared<kFp8>>();
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  shared.ring.Init(kWarps * 32, kWarps);
+  shared.ring.Init(kWarps * 32, kWarps * 32);
   shared.runs.Plan(p);
   WaitForPreviousKernel();
 

@@ -48,7 +48,7 @@ template <int kPairs>
 __device__ void LoadPairs(float2 (&pairs)[kPairs], const Bf16* vector, int lane) {
 #pragma unroll
   for (int i = 0; i < kPairs; ++i)
-    pairs[i] = UnpackBf16(Load<uint32_t>(vector + i * 64 + lane * 2));
+    pairs[i] = UnpackBf16(LoadFresh<uint32_t>(vector + i * 64 + lane * 2));
 }
 
 template <int kPairs>
@@ -126,7 +126,7 @@ __device__ void MeasureQueryNorm(const PrepareParams& p, const Bf16* down, int t
     uint4 chunks[kBatch] = {};
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (first + i * 256 < p.query_rank) chunks[i] = Load<uint4>(down + first + i * 256);
+      if (first + i * 256 < p.query_rank) chunks[i] = LoadFresh<uint4>(down + first + i * 256);
     }
 #pragma unroll
     for (const uint4& chunk : chunks) {
@@ -169,7 +169,7 @@ __device__ void RotateIndexQueries(const PrepareParams& p, const Bf16* head_weig
                                    int first_head, Rotation rotate, int lane) {
   const Bf16* from = p.queries + size_t(token) * p.query_stride + p.heads * (p.nope + kRotary);
   uint32_t* to = p.index_queries + size_t(token) * (kIndexHeads * kIndexWidth / 2);
-  float weight = __bfloat162float(head_weights[first_head + lane % 4]);
+  float weight = UnpackBf16(LoadFresh<uint16_t>(head_weights + first_head + lane % 4)).x;
   WaitForPreviousKernel();
   float2 heads[4][2];
 #pragma unroll

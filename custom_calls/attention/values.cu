@@ -37,22 +37,22 @@ struct Shared {
 
 // Adjacent columns of one head of one token, merged over all runs, as BF16.
 //
-// `kSharers` adjacent lanes divide the runs, and all get the result. The pointers are to run 0.
+// `kSharers` adjacent lanes divide the runs, and all get the result. The pointers are to the lane's
+// first run.
 template <int kSharers, int kTiles>
 __device__ __forceinline__ Columns<kTiles> MergeRuns(const Bf16* outputs, const float* log_sums,
                                                      int splits) {
   constexpr int kBatch = kSharers == 2 ? 6 : 4;
   float peak = kLogZero, total = 0, sums[4 * kTiles] = {};
-#pragma unroll 1
-  for (int batch = 0; batch < splits; batch += kBatch * kSharers) {
-    const int first = batch + threadIdx.x % kSharers;
+  auto add = [&](int batch) {
+    const int left = splits - batch - threadIdx.x % kSharers;
     Columns<kTiles> pieces[kBatch];
     float logs[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const bool exists = first + i * kSharers < splits;
-      logs[i] = exists ? __ldcg(log_sums + first + i * kSharers) : kLogZero;
-      const Bf16* piece = outputs + first * kLatent + i * kSharers * kLatent;
+      const bool exists = i * kSharers < left;
+      logs[i] = exists ? __ldcg(log_sums + batch + i * kSharers) : kLogZero;
+      const Bf16* piece = outputs + batch * kLatent + i * kSharers * kLatent;
       pieces[i] =
           exists ? __ldcg(reinterpret_cast<const Columns<kTiles>*>(piece)) : Columns<kTiles>{};
     }
@@ -76,7 +76,13 @@ __device__ __forceinline__ Columns<kTiles> MergeRuns(const Bf16* outputs, const 
         sums[2 * j] += weight * pair.x, sums[2 * j + 1] += weight * pair.y;
       }
     }
-  }
+  };
+  // One batch is usual. Apart from the loop, its loads need not share the registers with the sums.
+  add(0);
+#pragma unroll 1
+  for (int batch = kBatch * kSharers; __builtin_expect(batch < splits, false);
+       batch += kBatch * kSharers)
+    add(batch);
 #pragma unroll
   for (int bit = 1; bit < kSharers; bit *= 2) {
     total += __shfl_xor_sync(kAllLanes, total, bit);
@@ -91,10 +97,14 @@ __device__ __forceinline__ Columns<kTiles> MergeRuns(const Bf16* outputs, const 
   return BitCast<Columns<kTiles>>(merged);
 }
 
-// Takes up to `kTokenTile / kSharers` tokens. With two tiles a warp, the registers of one block fit
-// beside attention's. Those of two blocks, and never three, fit beside the next projection's.
+// Hopper has room for only 15 clusters at a block a multiprocessor. So for a few tokens, the
+// registers of two blocks fit beside attention's.
 template <int kSharers, int kTiles>
-__global__ void __maxnreg__(kTiles == 1 ? 64 : 88) ProjectValues(const ValueParams p) {
+constexpr int kRegisters = kSharers > 2 ? 72 : 24 + 32 * kTiles;
+
+// Takes up to `kTokenTile / kSharers` tokens.
+template <int kSharers, int kTiles>
+__global__ void __maxnreg__((kRegisters<kSharers, kTiles>)) ProjectValues(const ValueParams p) {
   constexpr int kTokens = RoundUp(kTokenTile / kSharers, 8);
   LetNextKernelStart();
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -117,10 +127,11 @@ __global__ void __maxnreg__(kTiles == 1 ? 64 : 88) ProjectValues(const ValuePara
   }
   const int own = threadIdx.x / kSharers * 4 * kTiles;
   const int own_token = own / kSlice, own_column = own % kSlice;
-  const size_t run =
-      size_t((first + min(own_token, tokens - 1)) * heads + head) * p.partials.splits;
-  const Bf16* outputs = p.partials.outputs + run * kLatent + blockIdx.x * kSlice + own_column;
-  const float* log_sums = p.partials.log_sums + run;
+  const int run = ((first + min(own_token, tokens - 1)) * heads + head) * p.partials.splits +
+                  threadIdx.x % kSharers;
+  const Bf16* outputs =
+      OpaqueGlobal(p.partials.outputs + run * kLatent + blockIdx.x * kSlice + own_column);
+  const float* log_sums = OpaqueGlobal(p.partials.log_sums + run);
   ClusterWaitRelaxed();
   if (threadIdx.x == 0)
     ArriveExpecting(&shared.received, kCluster * pairs * kBlockValues * sizeof(float2));
@@ -167,7 +178,7 @@ __global__ void __launch_bounds__(kThreads<1>)
     MergeAttention(const Partials partials, Bf16* merged) {
   constexpr int kSharers = kThreads<1> * 4 / kLatent;
   const int column = threadIdx.x / kSharers * 4;
-  const size_t run = size_t(blockIdx.x) * partials.splits;
+  const size_t run = size_t(blockIdx.x) * partials.splits + threadIdx.x % kSharers;
   WaitForPreviousKernel();
   const uint2 piece = MergeRuns<kSharers, 1>(partials.outputs + run * kLatent + column,
                                              partials.log_sums + run, partials.splits);

@@ -157,8 +157,13 @@ __global__ void __launch_bounds__(kMaxBlockThreads, 1)
   Place place = {blockIdx.y, row_bytes, in_row ? column : 0};
   RowSum<kInCluster> squares;
 
-  // Nothing is touched before this wait, so calls keep the order that the protocol relies on.
   LetNextKernelStart();
+  if (in.starts_early) {
+    if (blockIdx.y == 0 && column == 0)
+      PrefetchL2Bulk(in.norm_weight, in.norm_weight_is_float32 ? in.hidden * 4 : row_bytes);
+    squares.Connect();
+  }
+  // No inbox is touched before this wait, so calls keep the order that the protocol relies on.
   WaitForPreviousKernel();
   SentToken sent = SendToken<T, kRanks>(in, peers, place, in_row);
 #pragma unroll 1

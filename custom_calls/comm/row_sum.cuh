@@ -16,30 +16,32 @@ inline constexpr int kMaxClusterBlocks = 8;
 template <bool kInCluster>
 class RowSum {
  public:
+  // After this, every block's mbarriers exist. The first Prepare() calls it otherwise.
+  __device__ __forceinline__ void Connect() {
+    if (!kInCluster || connected_) return;
+    connected_ = true;
+    if (threadIdx.x == 0) {
+      asm volatile(
+          "mbarrier.init.shared::cta.b64 [%0], 1;\n"
+          "mbarrier.init.shared::cta.b64 [%1], 1;\n"
+          "fence.mbarrier_init.release.cluster;" ::"r"(BufferOf(0)),
+          "r"(BufferOf(1))
+          : "memory");
+    }
+    asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+  }
+
   // Where the thread has time to spare.
   __device__ __forceinline__ void Prepare() {
-    // Two, so that a warp may start on the next row while others still read this one.
-    __shared__ Buffer buffers[2];
     const uint32_t lane = threadIdx.x % 32, warp = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
-    buffer_ = SharedAddress(&buffers[rows_ % 2]);
+    buffer_ = BufferOf(rows_);
     destination_ = buffer_;
     if constexpr (kInCluster) {
+      Connect();
       if (threadIdx.x == 0) {
-        if (rows_ == 0) {
-          asm volatile(
-              "mbarrier.init.shared::cta.b64 [%0], 1;\n"
-              "mbarrier.init.shared::cta.b64 [%1], 1;\n"
-              "fence.mbarrier_init.release.cluster;" ::"r"(buffer_),
-              "r"(buffer_ + uint32_t(sizeof(Buffer)))
-              : "memory");
-        }
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(buffer_),
                      "r"(uint32_t(Warps() * sizeof(float)))
                      : "memory");
-      }
-      // After this, every block's mbarriers exist.
-      if (rows_ == 0) {
-        asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
       }
       // Lane b sends to block b.
       asm volatile("mapa.shared::cluster.u32 %0, %1, %2;"
@@ -88,6 +90,12 @@ class RowSum {
     float warp_sums[kMaxClusterBlocks * kMaxBlockThreads / 32];
   };
 
+  __device__ __forceinline__ static uint32_t BufferOf(uint32_t row) {
+    // Two, so that a warp may start on the next row while others still read this one.
+    __shared__ Buffer buffers[2];
+    return SharedAddress(&buffers[row % 2]);
+  }
+
   __device__ __forceinline__ static uint32_t Warps() { return gridDim.x * blockDim.x / 32; }
 
   __device__ __forceinline__ static uint32_t SumOffset(uint32_t warp) {
@@ -119,6 +127,7 @@ class RowSum {
     return done;
   }
 
+  bool connected_ = false;
   uint32_t rows_ = 0;
   // Shared-memory addresses: this row's buffer, the one that this lane sends to, and its place
   // there.

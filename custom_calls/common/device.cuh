@@ -13,6 +13,24 @@ __device__ __forceinline__ T Load(const void* address) {
   return *static_cast<const T*>(address);
 }
 
+// Called by the whole block, whose barrier must follow. A warp makes one barrier in about 60
+// cycles, however many of its lanes try, so the warps share the work.
+__device__ __forceinline__ void InitBarriers(uint64_t* barriers, int count, unsigned arrivals) {
+  // The shuffle tells the compiler that a warp's lanes agree.
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+#pragma unroll 1
+  for (int i = warp; i < count; i += blockDim.x / 32) {
+    if (threadIdx.x % 32 == 0) InitBarrier(barriers + i, arrivals);
+  }
+}
+
+// Bypasses L1. Until a kernel has waited for the previous one, L1 may hold what an earlier layer
+// left in the same buffer.
+template <typename T>
+__device__ __forceinline__ T LoadFresh(const void* address) {
+  return __ldcg(static_cast<const T*>(address));
+}
+
 __device__ __forceinline__ __nv_bfloat162 AsPair(uint32_t bits) {
   return *reinterpret_cast<const __nv_bfloat162*>(&bits);
 }
@@ -26,10 +44,10 @@ constexpr uint32_t PowerOfTwoPair(int exponent) { return 0x00800080u * (127 + ex
 
 // Two of four E4M3 codes with their bits in BF16's places, which is 2^-120 of their value.
 __device__ __forceinline__ uint32_t TinyEvenCodes(uint32_t codes) {
-  return (codes << 8 & 0x80008000) | (codes << 4 & 0x07f007f0);
+  return ExtendBytes<0>(codes) << 4 & 0x87f087f0;
 }
 __device__ __forceinline__ uint32_t TinyOddCodes(uint32_t codes) {
-  return (codes & 0x80008000) | (codes >> 4 & 0x07f007f0);
+  return ExtendBytes<1>(codes) << 4 & 0x87f087f0;
 }
 
 __device__ __forceinline__ float SwiGlu(float gate, float up) {

@@ -12,12 +12,30 @@ namespace glm {
 // The block's dynamic shared memory.
 template <typename T = char>
 __device__ __forceinline__ T* SharedMemory() {
-  extern __shared__ __align__(128) char dynamic_shared[];
+  extern __shared__ __align__(1024) char dynamic_shared[];
   return reinterpret_cast<T*>(dynamic_shared);
 }
 
 __device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Hides where a value came from, which the compiler would derive again on every turn of a loop.
+// Called by whole warps.
+__device__ __forceinline__ int Opaque(int value) {
+  return __shfl_sync(~0u, value, threadIdx.x % 32);
+}
+
+// The same for an address in shared memory, which takes a slow special register to derive.
+template <typename T>
+__device__ __forceinline__ T* Opaque(T* shared) {
+  return static_cast<T*>(__cvta_shared_to_generic(uint32_t(Opaque(SharedAddress(shared)))));
+}
+
+// And for one in global memory.
+template <typename T>
+__device__ __forceinline__ T* OpaqueGlobal(T* global) {
+  return reinterpret_cast<T*>(__shfl_sync(~0u, uintptr_t(global), threadIdx.x % 32));
 }
 
 // Programmatic dependent launch.
@@ -30,9 +48,11 @@ __device__ __forceinline__ void LetNextKernelStart() {
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 
+__device__ __forceinline__ unsigned Cycles() { return clock(); }
+
 // Busy waiting, finer than __nanosleep().
-__device__ __forceinline__ void Pause(unsigned cycles) {
-  for (const unsigned start = clock(); unsigned(clock()) - start < cycles;) continue;
+__device__ __forceinline__ void PauseUntil(unsigned cycles) {
+  while (int(Cycles() - cycles) < 0) continue;
 }
 
 // Gives each thread of four warps, which start with `kLaunched` registers, `kCount` of them.
@@ -54,6 +74,13 @@ __device__ __forceinline__ float Exp2(float x) {
   return x;
 }
 
+// Bytes `kFirst` and `kFirst + 2`, each with its sign extended to 16 bits.
+template <unsigned kFirst>
+__device__ __forceinline__ uint32_t ExtendBytes(uint32_t word) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "n"(0xa280 + 0x1111 * kFirst));
+  return word;
+}
+
 // Global memory.
 
 // What is read once should be the first to leave L2. Otherwise a layer's weights push out all that
@@ -61,6 +88,12 @@ __device__ __forceinline__ float Exp2(float x) {
 __device__ __forceinline__ uint64_t EvictFirst() {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ __forceinline__ uint64_t EvictNormal() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
   return policy;
 }
 
@@ -155,18 +188,24 @@ __device__ __forceinline__ void WaitForPhase(uint64_t* barrier, unsigned parity)
 // Addresses and size are multiples of 16.
 __device__ __forceinline__ void CopyBulk(void* shared, const void* global, uint32_t bytes,
                                          uint64_t* barrier, bool read_once = false) {
-  uint64_t normal;
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
       "[%0], [%1], %2, [%3], %4;" ::"r"(SharedAddress(shared)),
-      "l"(global), "r"(bytes), "r"(SharedAddress(barrier)), "l"(read_once ? EvictFirst() : normal)
+      "l"(global), "r"(bytes), "r"(SharedAddress(barrier)),
+      "l"(read_once ? EvictFirst() : EvictNormal())
       : "memory");
 }
 
 // Orders ordinary accesses to shared, or to global, memory before later bulk copies.
 __device__ __forceinline__ void FenceSharedForBulk() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Frees a stage for the next bulk copy. A plain arrival may overtake the thread's last loads from
+// the stage, and a copy does not queue behind those.
+__device__ __forceinline__ void ReleaseToBulk(uint64_t* barrier) {
+  FenceSharedForBulk();
+  Arrive(barrier);
 }
 
 __device__ __forceinline__ void FenceGlobalForBulk() {
@@ -278,6 +317,18 @@ __device__ __forceinline__ void SendPair(float2* to, float2 value, uint64_t* bar
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [to], {%1, %2}, "
       "[barrier]; }" ::"r"(SharedAddress(to)),
       "f"(value.x), "f"(value.y), "r"(SharedAddress(barrier)), "r"(rank)
+      : "memory");
+}
+
+// The same for 16 bytes.
+__device__ __forceinline__ void SendQuad(float4* to, float4 value, uint64_t* barrier,
+                                         unsigned rank) {
+  asm volatile(
+      "{ .reg .b32 to, barrier; mapa.shared::cluster.u32 to, %0, %6; "
+      "mapa.shared::cluster.u32 barrier, %5, %6; "
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%1, %2, %3, %4}, "
+      "[barrier]; }" ::"r"(SharedAddress(to)),
+      "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(SharedAddress(barrier)), "r"(rank)
       : "memory");
 }
 

@@ -1,5 +1,8 @@
 // A block owns 24 to 64 rows of the weights, and streams them through a ring in shared memory. In
 // the middle of a chain it fills that ring while the kernels before it still run.
+//
+// After the warps that multiply come one that copies weights and one that copies tokens. Only the
+// last waits for the previous kernel, and the others wait for its tokens.
 
 #include <algorithm>
 
@@ -7,207 +10,257 @@
 #include "common/launch.cuh"
 #include "linear/linear.h"
 #include "linear/stage.cuh"
+#include "linear/wide.h"
 
 namespace glm {
 namespace {
 
 using namespace linear;
 
-constexpr int kThreads = 2 * kWarps * 32;
-constexpr int kMaxStages = 8;
-// The next kernel starts this many steps before the end, so that its copies keep memory busy.
-constexpr int kHandOverSteps = 6;
+constexpr int kMaxStages = 16;
+
+template <typename Stage>
+constexpr int kWarps = Stage::kTeams * kStepPanels;
+template <typename Stage>
+constexpr int kThreads = (kWarps<Stage> + 2) * 32;
 
 // Followed by the inbox of a cluster, then the stages.
-struct alignas(128) Barriers {
-  uint64_t landed[kMaxStages], released[kMaxStages], received;
+struct alignas(kTileAlignment) Barriers {
+  uint64_t weights_landed[kMaxStages], tokens_landed[kMaxStages], released[kMaxStages], received;
 };
 
 struct Plan {
-  int block_rows, steps, stages, stage_bytes, hand_over;
+  // Tokens and weights, as `Stage` maps them.
+  TileMap x, w;
+  int block_rows, inbox_bytes, stages, stage_bytes;
+  // In stages: how many are on their way while the ring first fills, and where the next kernel
+  // starts.
+  int early_depth, hand_over;
 };
 
-struct Ring {
-  int stage = 0;
+// Walks a block's steps along K, and their places in the ring.
+struct Cursor {
+  int first, count, at, done = 0, stage = 0;
   unsigned lap = 0;
 
+  __device__ __forceinline__ explicit Cursor(const LinearArgs& args) {
+    const int steps = CeilDiv(args.k, kStep), share = gridDim.x > 1 ? CeilDiv(steps, 2) : steps;
+    first = blockIdx.x * share, count = min(share, steps - first);
+    // Blocks start at different columns. In step with each other, they would all ask for the same
+    // tokens, and for weights a power of two apart.
+    at = blockIdx.y % count;
+  }
+
+  // The compiler would otherwise leave that work until after a wait.
+  __device__ __forceinline__ void Pin() {
+    first = Opaque(first), count = Opaque(count), at = Opaque(at);
+  }
+
   __device__ __forceinline__ void Advance(const Plan& plan) {
+    ++done;
+    if (++at == count) at = 0;
     if (++stage == plan.stages) stage = 0, lap ^= 1;
   }
 };
 
-template <typename Weights, int kTokens>
-__device__ __forceinline__ void CopyStages(const LinearArgs& args, const Plan& plan,
-                                           Barriers& barriers, char* stages) {
-  const Weights weights(args, blockIdx.y * plan.block_rows, plan.block_rows);
-  const RowCopier<kTokens> tokens = {args.x, args.x_stride, args.k, args.tokens, kTokens};
-  // Blocks start at different columns. In step with each other, they would all ask for the same
-  // tokens, and for weights a power of two apart.
-  const int first_step = blockIdx.y % plan.steps;
-  auto column_of = [&](int step) {
-    step += first_step;
-    return (blockIdx.x * plan.steps + (step < plan.steps ? step : step - plan.steps)) * kStep;
-  };
-
-  const int early = args.overlap ? plan.stages : 0;
+template <typename Stage>
+__device__ __forceinline__ void CopyWeights(const LinearArgs& args, const Plan& plan,
+                                            Barriers& barriers, char* stages) {
+  if (threadIdx.x % 32) return;
 #pragma unroll 1
-  for (int step = 0; step < early; ++step) {
-    // Three stages at a time: a burst would delay the loads that earlier kernels are waiting for.
-    WaitForCopies<2>();
-    weights.Copy(stages + step * plan.stage_bytes, column_of(step));
-    CommitCopies();
-  }
-  WaitForPreviousKernel();
-  Ring ring;
-#pragma unroll 1
-  for (int step = 0; step < plan.steps; ++step, ring.Advance(plan)) {
-    char* stage = stages + ring.stage * plan.stage_bytes;
-    WaitForPhase(barriers.released + ring.stage, ring.lap ^ 1);
-    if (step >= early) weights.Copy(stage, column_of(step));
-    tokens.Copy(stage + Weights::Bytes(plan.block_rows), column_of(step));
-    ArriveAfterCopies(barriers.landed + ring.stage);
+  for (Cursor step(args); step.done < step.count; step.Advance(plan)) {
+    if (step.done >= plan.stages) {
+      WaitForPhase(barriers.released + step.stage, step.lap ^ 1);
+    } else if (step.done >= plan.early_depth) {
+      // Enough to keep memory busy. More would lengthen the queues in which earlier kernels wait.
+      WaitForPhase(barriers.weights_landed + step.done - plan.early_depth, 0);
+    }
+    Stage::CopyWeights(stages + step.stage * plan.stage_bytes, args, plan.w, plan.block_rows,
+                       step.first + step.at, barriers.weights_landed + step.stage);
   }
 }
 
-template <typename Weights, int kRowTiles, int kTokenTiles>
+template <typename Stage>
+__device__ __forceinline__ void CopyTokens(const LinearArgs& args, const Plan& plan,
+                                           Barriers& barriers, char* stages) {
+  Cursor step(args);
+  step.Pin();
+  char* const tokens = Opaque(stages + Stage::WeightBytes(plan.block_rows));
+  if (threadIdx.x % 32) return;
+  PrefetchMap(plan.x);
+  WaitForPreviousKernel();
+#pragma unroll 1
+  for (; step.done < step.count; step.Advance(plan)) {
+    uint64_t* const landed = barriers.tokens_landed + step.stage;
+    if (step.done >= plan.stages) WaitForPhase(barriers.released + step.stage, step.lap ^ 1);
+    ArriveExpecting(landed, args.tokens * kRowBytes);
+    CopyTile(tokens + step.stage * plan.stage_bytes, plan.x, 0,
+             (step.first + step.at) * kStepPanels, landed);
+  }
+}
+
+template <typename Stage, int kRowTiles, int kTokenTiles>
 __device__ __forceinline__ void MultiplyStages(float (&sums)[kRowTiles][kTokenTiles][4],
                                                const LinearArgs& args, const Plan& plan,
                                                Barriers& barriers, const char* stages) {
-  WaitForPreviousKernel();
-  Ring ring;
+  const Stage stage(args, plan.block_rows, threadIdx.x / 32 % kStepPanels);
+  const int count = Opaque(Cursor(args).count), team = threadIdx.x / (32 * kStepPanels);
 #pragma unroll 1
-  for (int step = 0; step < plan.steps; ++step, ring.Advance(plan)) {
-    const char* weights = stages + ring.stage * plan.stage_bytes;
-    const char* tokens = weights + Weights::Bytes(plan.block_rows);
-    WaitForPhase(barriers.landed + ring.stage, ring.lap);
-    if (step == plan.hand_over) LetNextKernelStart();
-    Weights::Multiply(sums, args, weights, tokens);
-    Arrive(barriers.released + ring.stage);
+  for (int step = team, at = team, lap = 0; step < count; step += Stage::kTeams) {
+    WaitForPhase(barriers.weights_landed + at, lap);
+    WaitForPhase(barriers.tokens_landed + at, lap);
+    if (unsigned(step - plan.hand_over) < Stage::kTeams) LetNextKernelStart();
+    stage.Multiply(sums, stages + at * plan.stage_bytes);
+    if (step + plan.stages < count) ReleaseToBulk(barriers.released + at);
+    if ((at += Stage::kTeams) >= plan.stages) at = team, lap ^= 1;
   }
 }
 
 __device__ __forceinline__ void StorePair(const LinearArgs& args, int token, int row, float2 sum) {
-  const size_t first = size_t(token) * args.n;
-  if (args.output == LinearOutput::kSwiGlu) {
-    static_cast<__nv_bfloat16*>(args.out)[(first + row) / 2] =
-        __float2bfloat16(SwiGlu(sum.x, sum.y));
+  const int at = token * args.n + row;
+  if (args.output == LinearOutput::kBf16) {
+    __nv_bfloat16* out = static_cast<__nv_bfloat16*>(args.out) + at;
+    out[0] = __float2bfloat16(sum.x);
+    if (row + 1 < args.n) out[1] = __float2bfloat16(sum.y);
   } else if (args.output == LinearOutput::kFloat) {
-    float* out = static_cast<float*>(args.out) + first + row;
+    float* out = static_cast<float*>(args.out) + at;
     out[0] = sum.x;
     if (row + 1 < args.n) out[1] = sum.y;
   } else {
-    __nv_bfloat16* out = static_cast<__nv_bfloat16*>(args.out) + first + row;
-    out[0] = __float2bfloat16(sum.x);
-    if (row + 1 < args.n) out[1] = __float2bfloat16(sum.y);
+    static_cast<__nv_bfloat16*>(args.out)[at >> 1] = __float2bfloat16(SwiGlu(sum.x, sum.y));
   }
 }
 
 // Two blocks of a cluster may split the depth. The second then sends its sums to the first.
-template <typename Weights, int kTokenTiles>
-__global__ void __launch_bounds__(kThreads, 2)
-    LinearKernel(const LinearArgs args, const Plan plan) {
-  constexpr int kRows = Weights::kRows, kRowTiles = kRows / 16, kTokens = 8 * kTokenTiles;
-  constexpr int kSumStride = kRows + 4;
-  Barriers& barriers = *SharedMemory<Barriers>();
+template <typename Stage>
+__global__ void __maxnreg__(Stage::kRegisters)
+    LinearKernel(const LinearArgs args, const __grid_constant__ Plan plan) {
+  constexpr int kRows = Stage::kRows, kRowTiles = kRows / 16, kWarps = glm::kWarps<Stage>;
+  constexpr int kTokenTiles = Stage::kTokenTiles, kTokens = 8 * kTokenTiles, kSumStride = kRows + 4;
+  Barriers& barriers = *Opaque(SharedMemory<Barriers>());
   float2* const inbox = reinterpret_cast<float2*>(&barriers + 1);
-  char* const stages = reinterpret_cast<char*>(inbox + (gridDim.x - 1) * kTokens * kRows / 2);
-  if (threadIdx.x < kMaxStages) {
-    InitBarrier(barriers.landed + threadIdx.x, kWarps * 32);
-    InitBarrier(barriers.released + threadIdx.x, kWarps * 32);
-  }
-  if (threadIdx.x == 0) InitBarrier(&barriers.received, 1);
+  char* const stages = reinterpret_cast<char*>(inbox) + plan.inbox_bytes;
+  InitBarriers(barriers.weights_landed, plan.stages, 1);
+  InitBarriers(barriers.tokens_landed, plan.stages, 1);
+  InitBarriers(barriers.released, plan.stages, kStepPanels * 32);
+  if (threadIdx.x == kThreads<Stage> - 32) InitBarrier(&barriers.received, 1);
+  FenceSharedForBulk();
   if (gridDim.x > 1) ClusterArriveRelaxed();
   __syncthreads();
   if (threadIdx.x == 0 && blockIdx.x + 1 < gridDim.x)
     ArriveExpecting(&barriers.received, args.tokens * kRows * sizeof(float));
+  if (gridDim.x > 1) ClusterWaitRelaxed();
 
   // The warps' sums take the ring's place. All warps meet for that, or racecheck reports a hazard.
   float* const parts = reinterpret_cast<float*>(stages);
   if (const int warp = threadIdx.x / 32, lane = threadIdx.x % 32; warp >= kWarps) {
-    CopyStages<Weights, kTokens>(args, plan, barriers, stages);
-    NamedBarrierSync(1, kThreads);
+    if (warp == kWarps) {
+      CopyWeights<Stage>(args, plan, barriers, stages);
+    } else {
+      CopyTokens<Stage>(args, plan, barriers, stages);
+    }
+    __syncwarp();
+    NamedBarrierSync(1, kThreads<Stage>);
   } else {
     float sums[kRowTiles][kTokenTiles][4] = {};
-    MultiplyStages<Weights>(sums, args, plan, barriers, stages);
-    NamedBarrierSync(1, kThreads);
+    float* const own = parts + (warp * kTokens + lane % 4 * 2) * kSumStride + lane / 4;
+    MultiplyStages<Stage>(sums, args, plan, barriers, stages);
+    NamedBarrierSync(1, kThreads<Stage>);
 #pragma unroll
     for (int i = 0; i < kRowTiles * kTokenTiles * 4; ++i) {
       const int row_tile = i / 4 / kTokenTiles, token_tile = i / 4 % kTokenTiles;
-      const int row = 16 * row_tile + i % 4 / 2 * 8 + lane / 4;
-      const int token = 8 * token_tile + lane % 4 * 2 + i % 2;
-      parts[(warp * kTokens + token) * kSumStride + row] =
-          sums[row_tile][token_tile][i % 4] * Weights::kSumScale;
+      own[(8 * token_tile + i % 2) * kSumStride + 16 * row_tile + i % 4 / 2 * 8] =
+          sums[row_tile][token_tile][i % 4] * Stage::kSumScale;
     }
   }
+  // A thread takes one pair of rows, of every kTokensAtOnce-th token.
+  constexpr int kPairs = kRows / 2, kTokensAtOnce = kThreads<Stage> / kPairs;
+  constexpr int kPasses = CeilDiv(kTokens, kTokensAtOnce);
+  const int first_token = threadIdx.x / kPairs, pair = threadIdx.x % kPairs;
+  const int row = blockIdx.y * plan.block_rows + 2 * pair;
+  const bool stores = 2 * pair < plan.block_rows && row < args.n;
   __syncthreads();
+  if (first_token >= min(kTokensAtOnce, args.tokens)) return;
 
-  if (gridDim.x > 1) ClusterWaitRelaxed();
-  const int first_row = blockIdx.y * plan.block_rows;
-  for (int i = threadIdx.x; i < args.tokens * kRows / 2; i += kThreads) {
-    const int token = i / (kRows / 2), row = i % (kRows / 2) * 2;
-    float2 sum = {};
+  float2 totals[kPasses] = {};
 #pragma unroll
-    for (int other = 0; other < kWarps; ++other) {
-      const float2 term = Load<float2>(parts + (other * kTokens + token) * kSumStride + row);
-      sum.x += term.x, sum.y += term.y;
-    }
+  for (int i = 0; i < kPasses * kWarps; ++i) {
+    const int token = min(first_token + i / kWarps * kTokensAtOnce, kTokens - 1);
+    const float2 term =
+        Load<float2>(parts + (i % kWarps * kTokens + token) * kSumStride + 2 * pair);
+    totals[i / kWarps].x += term.x, totals[i / kWarps].y += term.y;
+  }
+  if (blockIdx.x + 1 < gridDim.x) WaitForPhase(&barriers.received, 0);
+#pragma unroll
+  for (int pass = 0; pass < kPasses; ++pass) {
+    const int token = first_token + pass * kTokensAtOnce;
+    if (token >= args.tokens) break;
+    float2 &total = totals[pass], *const sent = inbox + token * kPairs + pair;
     if (blockIdx.x == 1) {
-      SendPair(inbox + i, sum, &barriers.received, 0);
+      SendPair(sent, total, &barriers.received, 0);
       continue;
     }
-    if (gridDim.x > 1) {
-      WaitForPhase(&barriers.received, 0);
-      sum.x += inbox[i].x, sum.y += inbox[i].y;
-    }
-    if (row < plan.block_rows && first_row + row < args.n)
-      StorePair(args, token, first_row + row, sum);
+    if (gridDim.x > 1) total.x += sent->x, total.y += sent->y;
+    if (stores) StorePair(args, token, row, total);
   }
 }
 
-template <typename Weights, int kTokenTiles>
+template <typename Stage>
 cudaError_t LaunchFor(const LinearArgs& args, unsigned splits, cudaStream_t stream) {
-  constexpr int kRows = Weights::kRows, kTokens = 8 * kTokenTiles;
-  constexpr int kPartBytes = kWarps * kTokens * (kRows + 4) * sizeof(float);
-  Plan plan;
+  constexpr int kRows = Stage::kRows, kTokens = 8 * Stage::kTokenTiles;
+  constexpr int kPartBytes = kWarps<Stage> * kTokens * (kRows + 4) * sizeof(float);
+  Plan plan = {};
   // Leaving half a tile empty can bring more multiprocessors to bear.
   plan.block_rows = std::clamp(RoundUp(CeilDiv(args.n, SmCount() / splits), 8), kRows - 8, kRows);
-  plan.steps = CeilDiv(CeilDiv(args.k, kStep), splits);
-  plan.stage_bytes = Weights::Bytes(plan.block_rows) + kTokens * kRowBytes;
   const dim3 grid(splits, CeilDiv(args.n, plan.block_rows));
+  // The second block of a cluster may have one step fewer.
+  const int steps = CeilDiv(CeilDiv(args.k, kStep), splits);
+  const int weight_bytes = Stage::WeightBytes(plan.block_rows);
+  plan.stage_bytes =
+      RoundUp(std::max(weight_bytes + args.tokens * kRowBytes, Stage::kLeastBytes), kTileAlignment);
+  plan.inbox_bytes = RoundUp((splits - 1) * kTokens * kRows * sizeof(float), kTileAlignment);
   // With more blocks than multiprocessors two share one, and each covers the other's start and end.
-  const int ring_bytes = (int(grid.y) > SmCount() ? 108 : 200) * 1024;
-  const int wanted_bytes = args.stages * (plan.block_rows + kTokens) * kRowBytes;
-  plan.stages =
-      std::min({std::min(wanted_bytes, ring_bytes) / plan.stage_bytes, plan.steps, kMaxStages});
-  plan.hand_over =
-      args.overlap && !args.hands_over_late ? 0 : std::max(plan.steps - kHandOverSteps, 0);
-  const size_t inbox_bytes = (splits - 1) * kTokens * kRows * sizeof(float);
-  const size_t shared =
-      sizeof(Barriers) + inbox_bytes + std::max(plan.stages * plan.stage_bytes, kPartBytes);
-  LaunchShape shape{grid, kThreads, shared, args.overlap, splits};
+  const int shared_kib = int(grid.y) > SmCount() ? 113 : args.shared_kib;
+  const int ring_bytes = shared_kib * 1024 - sizeof(Barriers) - plan.inbox_bytes;
+  // A stage always goes to the same team, which so sees each of its phases.
+  const int room = std::clamp(ring_bytes / plan.stage_bytes, 2, kMaxStages);
+  plan.stages = std::min(room - room % Stage::kTeams, RoundUp(steps, Stage::kTeams));
+  plan.early_depth = args.overlap ? Stage::kEarlyBytes / weight_bytes : plan.stages;
+  plan.hand_over = std::max(steps - args.hand_over_steps, 0);
+  if (cudaError_t status = Stage::Map(plan.w, args, plan.block_rows)) return status;
+  if (cudaError_t status =
+          MapTiles(plan.x, args.x, args.tokens, args.k, args.x_stride, args.tokens, kStepPanels)) {
+    return status;
+  }
+  size_t shared =
+      sizeof(Barriers) + plan.inbox_bytes + std::max(plan.stages * plan.stage_bytes, kPartBytes);
+  // Blocks that arrive as multiprocessors come free would pair up on the first.
+  if (shared_kib > 113) shared = std::max<size_t>(shared, 114 * 1024);
+  LaunchShape shape{grid, kThreads<Stage>, shared, args.overlap, splits};
   shape.leave_shared = true;
-  return Launch(LinearKernel<Weights, kTokenTiles>, shape, stream, args, plan);
+  return Launch(LinearKernel<Stage>, shape, stream, args, plan);
 }
 
-template <typename Weights>
+template <template <int, int> typename Stage, int kRows>
 cudaError_t LaunchForWeights(const LinearArgs& args, unsigned splits, cudaStream_t stream) {
-  if (args.tokens <= 8) return LaunchFor<Weights, 1>(args, splits, stream);
-  if (args.tokens <= 16) return LaunchFor<Weights, 2>(args, splits, stream);
-  return LaunchFor<Weights, 4>(args, splits, stream);
+  if (args.tokens <= 8) return LaunchFor<Stage<kRows, 1>>(args, splits, stream);
+  if (args.tokens <= 16) return LaunchFor<Stage<kRows, 2>>(args, splits, stream);
+  return LaunchFor<Stage<kRows, 4>>(args, splits, stream);
 }
 
 template <int kRowTiles>
 cudaError_t LaunchForRows(const LinearArgs& args, unsigned splits, cudaStream_t stream) {
-  return args.fp8_rows ? LaunchForWeights<Fp8Weights<16 * kRowTiles>>(args, splits, stream)
-                       : LaunchForWeights<Bf16Weights<16 * kRowTiles>>(args, splits, stream);
+  return args.fp8_rows ? LaunchForWeights<Fp8Stage, 16 * kRowTiles>(args, splits, stream)
+                       : LaunchForWeights<Bf16Stage, 16 * kRowTiles>(args, splits, stream);
 }
 
 }  // namespace
 
 cudaError_t LaunchLinear(const LinearArgs& args, cudaStream_t stream) {
-  if (args.tokens < 1 || args.tokens > kMaxLinearTokens || args.n < 1 || args.k < 8 || args.k % 8) {
+  if (args.tokens < 1 || args.n < 1 || args.k < 1 || args.k % kPanelColumns)
     return cudaErrorInvalidValue;
-  }
+  if (SuitsWide(args)) return LaunchWide(args, stream);
+  if (args.tokens > kMaxLinearTokens) return cudaErrorInvalidValue;
   // As many blocks as there can be with a multiprocessor each.
   const int limit = SmCount();
   int row_tiles = 4, splits = 1, most = 0;

@@ -38,7 +38,7 @@ ffi::Error GatedMlp(cudaStream_t stream, Matrix x, Weights gate_up, Weights down
               "multiples of 64");
   LinearArgs first = Describe(x, gate_up, activations->untyped_data());
   first.output = LinearOutput::kSwiGlu;
-  first.overlap = follows_a_handler, first.hands_over_late = true;
+  first.overlap = follows_a_handler, first.hand_over_steps = 8;
   if (cudaError_t status = LaunchLinear(first, stream)) return ToError(status, "gate and up");
   LinearArgs second = Describe(*activations, down, out->untyped_data());
   second.overlap = true;

@@ -9,6 +9,7 @@
 #include <algorithm>
 
 #include "common/launch.cuh"
+#include "common/prefetch.cuh"
 #include "moe/decode_consumer.cuh"
 #include "moe/decode_finisher.cuh"
 #include "moe/decode_producer.cuh"
@@ -23,14 +24,11 @@ constexpr int kPlanBarrier = kScanBarrier + 1;
 static_assert(32 * kConsumerWarps >= kMaxExperts);
 
 // Where a warp arrives, all its lanes do, which is quicker than to meet and send one.
-__device__ __forceinline__ void InitBarriers(Shared& shared) {
-  const int lane = threadIdx.x % 32;
-  if (lane < kItemSlots) InitBarrier(&shared.announced[lane], 1);
-  if (lane < kStages) {
-    InitBarrier(&shared.full[lane], 2);
-    InitBarrier(&shared.empty[lane], 32 * kConsumerWarps);
-  }
-  if (lane == 0) {
+__device__ __forceinline__ void MakeBarriers(Shared& shared) {
+  InitBarriers(shared.announced, kItemSlots, 1);
+  InitBarriers(shared.full, kStages, 2);
+  InitBarriers(shared.empty, kStages, 32 * kConsumerWarps);
+  if (threadIdx.x == 32 * kFinisherWarp) {
     InitBarrier(&shared.planned, kMaxExperts);
     InitBarrier(&shared.wanted, 32);
     InitBarrier(&shared.sums_full, 32 * kConsumerWarps);
@@ -72,33 +70,20 @@ __device__ __forceinline__ void WriteRouteMap(const DecodeArgs& args, Shared& sh
   __syncwarp();
 }
 
-// Memory is idle while the experts are being picked, and the shared expert's items are the longest.
-// So one thread of each block pulls their first columns into L2, at about memory's own pace.
-template <typename F>
-__device__ __forceinline__ void PrefetchSharedExpert(const DecodeArgs& args) {
-  constexpr int kTurns = 8, kCyclesATurn = 300;
-  const int items = args.shared_groups.value, k_blocks = args.problem.sizes.hidden / kBlock;
-  const int end = min(kTurns * int(gridDim.x), items * k_blocks);
-#pragma unroll 1
-  for (int piece = blockIdx.x; piece < end; piece += gridDim.x) {
-    if (piece >= gridDim.x) Pause(kCyclesATurn);
-    const int column = args.shared_groups.Divide(piece), item = piece - column * items;
-    PrefetchL2Bulk(args.shared.gate_up + (item * k_blocks + column) * F::kBlockBytes,
-                   F::kBlockBytes);
-  }
-}
-
-// The limit on registers leaves room for the selection kernel, beside which this one starts.
+// The limit on registers leaves room for the selection kernel before it and the exchange after it.
 template <typename Layer>
-__global__ __maxnreg__(80) void DecodeKernel(const __grid_constant__ DecodeArgs args) {
-  Shared& shared = *SharedMemory<Shared>();
+__global__ __maxnreg__(72) void DecodeKernel(const __grid_constant__ DecodeArgs args) {
+  Shared& shared = *Opaque(SharedMemory<Shared>());
   // The shuffle tells the compiler that a warp's lanes agree.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  if (warp == kSchedulerWarp) InitBarriers(shared);
+  MakeBarriers(shared);
   shared.plan.Clear();
   __syncthreads();
+  // Memory is idle while the experts are being picked.
+  constexpr int kTurns = 8, kCyclesATurn = 300;
   if (threadIdx.x == 32 * (kConsumerWarps - 1))
-    PrefetchSharedExpert<typename Layer::SharedExpert>(args);
+    PrefetchInTurns(args.upcoming, kTurns, kCyclesATurn);
+  LetNextKernelStart();
   __syncwarp();
   WaitForPreviousKernel();
 
@@ -135,7 +120,8 @@ cudaError_t LaunchDecode(DecodeArgs args, int sms, cudaStream_t stream) {
   const int blocks = std::min(sms, tiles * groups);
   args.late_tiles = CeilDiv(kLateItems * blocks, args.down_groups.value);
   LaunchShape shape{dim3(blocks), 32 * kWarps, sizeof(Shared)};
-  shape.overlap = true;
+  // A multiprocessor keeps its split of L1 and shared memory for as long as kernels overlap on it.
+  shape.overlap = shape.leave_shared = true;
   return ForFormat(args.problem.routed.format, [&](auto format) {
     using Routed = decltype(format);
     return Launch(in_fp8 ? DecodeKernel<Formats<Routed, Fp8>> : DecodeKernel<Formats<Routed, Bf16>>,
@@ -148,11 +134,14 @@ cudaError_t LaunchDecode(DecodeArgs args, int sms, cudaStream_t stream) {
 cudaError_t LaunchDecodeBlock(const Problem& problem, const __nv_bfloat16* router,
                               const Selection& selection, const ExpertSet& shared, bool overlap,
                               cudaStream_t stream) {
-  if (cudaError_t status =
-          LaunchRouting(problem, shared.format, router, selection, overlap, stream)) {
+  // The shared expert is the one that is known before routing. Gate and up are twice its down.
+  const int blocks = shared.width / kBlock * (problem.sizes.hidden / kBlock);
+  const int pieces = blocks * int(shared.format) / Upcoming::kPiece;
+  if (cudaError_t status = LaunchRouting(problem, shared.format, router, selection,
+                                         {shared.gate_up, 2 * pieces}, overlap, stream)) {
     return status;
   }
-  return LaunchDecode({problem, selection.ids, shared}, SmCount(), stream);
+  return LaunchDecode({problem, selection.ids, shared, {shared.down, pieces}}, SmCount(), stream);
 }
 
 cudaError_t LaunchDecodeExperts(const Problem& problem, const int* ids, int max_sms,

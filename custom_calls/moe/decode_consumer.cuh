@@ -12,34 +12,28 @@ namespace glm::moe {
 template <typename F>
 using Sums = float[Geometry<F>::kTokenTiles][4];
 
-// For tiles of over four tokens, where scaling each weight is cheaper than four passes.
+// For tiles of over two tokens, where scaling each weight is cheaper than more MMAs.
 struct DequantizedNvfp4 : Nvfp4 {
   static __device__ void Unpack(const char* block, int tile, int half, int lane, Fragments& a) {
     Dequantize(block, tile, half, lane, a);
   }
-
-  static __device__ float2 Scales(const char*, int, int) {
-    constexpr float kScale = kDequantizedScale / kUnpackedScale / kTokenScale;
-    return {kScale, kScale};
-  }
 };
 
-// Adds up blocks of weights times tokens, in kPasses MMAs along the tokens.
+// Adds up blocks of weights times tokens.
 //
 // NVFP4 has a scale for every 16 columns, and multiplying each weight by it would cost a third of
 // the kernel's instructions. But an expert seldom has more than two tokens, so the MMA's 8 columns
 // take 2 tokens x 4 runs of 16, with zeros elsewhere. Each lane's sums then cover only the run
 // whose scales it holds.
-template <typename F, int kPasses>
+template <typename F>
 class Accumulator {
  public:
-  static constexpr bool kByRun = std::is_same_v<F, Nvfp4>;
-  static constexpr int kPassRows = kByRun ? 2 : 8;
-
   __device__ Accumulator(int tile, int rows) : tile_(tile), rows_(rows) {}
 
   // Where the lane's columns of its first token start.
-  __device__ int TokenOffset() const { return lane_ / 4 % kPassRows * kStride + lane_ % 4 * 32; }
+  __device__ int TokenOffset() const {
+    return lane_ / 4 % (kByRun ? 2 : 8) * kStride + lane_ % 4 * 32;
+  }
 
   // Calls that may overlap in time should differ in `turn`, which must be a constant.
   __device__ void Add(const char* block, const char* tokens, int turn) {
@@ -48,49 +42,51 @@ class Accumulator {
     F::Unpack(block, tile_, 0, lane_, a[0]);
     F::Unpack(block, tile_, 1, lane_, a[1]);
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      if (!kByRun && pass > 0 && pass * kPassRows >= rows_) continue;
+    for (int j = 0; j < kTokenTiles; ++j) {
+      if (j > 0 && 8 * j >= rows_) continue;
       // Slots past the last row hold old bytes, which reach only sums that are never stored.
-      const uint4* token = reinterpret_cast<const uint4*>(tokens + pass * kPassRows * kStride);
-      uint4(&x)[2] = x_[(turn * kPasses + pass) % kBuffers];
+      const uint4* token = reinterpret_cast<const uint4*>(tokens + 8 * j * kStride);
+      uint4(&x)[2] = x_[(turn * kTokenTiles + j) % kBuffers];
       if (!kByRun || lane_ % 4 == lane_ / 8) x[0] = token[0], x[1] = token[1];
       float unscaled[4] = {};
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        MmaBf16(unscaled, a[half][0], x[half].x, x[half].y);
-        MmaBf16(unscaled, a[half][1], x[half].z, x[half].w);
+        float (&sums)[4] = kDequantizes ? sums_[half] : unscaled;
+        MmaBf16(sums, a[half][0], x[half].x, x[half].y);
+        MmaBf16(sums, a[half][1], x[half].z, x[half].w);
       }
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        sums_[pass][i] = fmaf(unscaled[i], i < 2 ? scales.x : scales.y, sums_[pass][i]);
+      for (int i = 0; i < 4 && !kDequantizes; ++i) {
+        sums_[j][i] = fmaf(unscaled[i], i < 2 ? scales.x : scales.y, sums_[j][i]);
       }
     }
   }
 
   __device__ void Finish(Sums<F>& out) const {
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        float sum = sums_[pass][i];
-        if constexpr (kByRun) {
-          sum += __shfl_xor_sync(~0u, sum, 1);
-          sum += __shfl_xor_sync(~0u, sum, 2);
-          if (pass == 0 || lane_ % 4 == pass) out[0][i] = sum;
-        } else {
-          out[pass][i] = sum;
-        }
+    for (int i = 0; i < 4 * kTokenTiles; ++i) {
+      float sum = sums_[i / 4][i % 4];
+      if constexpr (kByRun) {
+        sum += __shfl_xor_sync(~0u, sum, 1);
+        sum += __shfl_xor_sync(~0u, sum, 2);
+      } else if constexpr (kDequantizes) {
+        sum = (sum + sums_[1][i]) * (F::kDequantizedScale / F::kUnpackedScale / F::kTokenScale);
       }
+      out[i / 4][i % 4] = sum;
     }
   }
 
  private:
+  static constexpr bool kByRun = std::is_same_v<F, Nvfp4>;
+  static constexpr bool kDequantizes = std::is_same_v<F, DequantizedNvfp4>;
+  static constexpr int kTokenTiles = Geometry<F>::kTokenTiles;
   static constexpr int kStride = Geometry<F>::kTokenStride, kBuffers = 2;
 
   const int lane_ = threadIdx.x % 32, tile_, rows_;
   // A lane that loads no token keeps these zeros.
   uint4 x_[kBuffers][2] = {};
-  float sums_[kPasses][4] = {};
+  // Sums that need no scaling stay in the MMAs, as two chains.
+  float sums_[kDequantizes ? 2 : kTokenTiles][4] = {};
 };
 
 template <typename Layer>
@@ -103,14 +99,11 @@ class Consumer {
     ForEachItem<Layer>(shared_, [&](const Item& item, auto format) {
       using F = decltype(format);
       Sums<F> sums;
-      if constexpr (!std::is_same_v<F, Nvfp4>) {
-        Multiply<F, Geometry<F>::kTokenTiles>(item, sums);
-      } else if (item.tile.rows <= 2) {
-        Multiply<F, 1>(item, sums);
-      } else if (item.tile.rows <= 4) {
-        Multiply<F, 2>(item, sums);
+      using ForMore = std::conditional_t<std::is_same_v<F, Nvfp4>, DequantizedNvfp4, F>;
+      if (std::is_same_v<F, ForMore> || item.tile.rows <= 2) {
+        Multiply<F>(item, sums);
       } else {
-        Multiply<DequantizedNvfp4, 1>(item, sums);
+        Multiply<ForMore>(item, sums);
       }
       HandOver<F>(item.tile.rows, sums);
     });
@@ -118,13 +111,13 @@ class Consumer {
 
  private:
   // Runs the warp's share of an item.
-  template <typename F, int kPasses>
+  template <typename F>
   __device__ void Multiply(const Item& item, Sums<F>& sums) {
     using G = Geometry<F>;
     const int first_block = item.is_down ? 0 : part_ * G::kPartBlocks;
     const int step_blocks = G::StepBlocks(item.is_down);
     int blocks_left = item.is_down && part_ >= item.parts ? 0 : item.k_blocks - first_block;
-    Accumulator<F, kPasses> accumulator(tile_, item.tile.rows);
+    Accumulator<F> accumulator(tile_, item.tile.rows);
     const int tokens = G::kTokenStart + accumulator.TokenOffset() + first_block * kColumnBlockBytes;
     auto add = [&](int i, int turn) {
       const char* stage = shared_.stages[stages_.slot];
@@ -153,7 +146,7 @@ class Consumer {
   __device__ void WaitForStage() { WaitForPhase(&shared_.full[stages_.slot], stages_.parity); }
 
   __device__ void ReleaseStage() {
-    Arrive(&shared_.empty[stages_.slot]);
+    ReleaseToBulk(&shared_.empty[stages_.slot]);
     stages_.Advance();
   }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/device.cuh"
+#include "common/upcoming.h"
 #include "moe/scan.cuh"
 
 namespace glm::moe {
@@ -21,6 +22,7 @@ struct DecodeArgs {
   const int* ids;
   // Absent if its width is 0.
   ExpertSet shared;
+  Upcoming upcoming;
   Divisor top_k{};
   // Claims for each tile, in the scheduler's phases.
   Divisor shared_groups{}, routed_groups{}, down_groups{}, down_bundles{};

@@ -2,6 +2,7 @@
 
 #include "common/device.cuh"
 #include "common/launch.cuh"
+#include "common/prefetch.cuh"
 #include "moe/formats.cuh"
 #include "moe/select.cuh"
 
@@ -14,10 +15,10 @@ constexpr int kTokenTiles = 4, kBlockTokens = 8 * kTokenTiles;
 // A block multiplies kExpertTiles x 16 experts by 32 tokens over one `run` of columns. Operands go
 // straight to registers, the weights while the kernel before still runs.
 template <int kExpertTiles>
-__global__ __launch_bounds__(kThreads, 2) void RouterKernel(const Sizes sizes,
-                                                            const __nv_bfloat16* x,
-                                                            const __nv_bfloat16* router,
-                                                            float* logits, int run) {
+__global__ __launch_bounds__(kThreads,
+                             2) void RouterKernel(const Sizes sizes, const __nv_bfloat16* x,
+                                                  const __nv_bfloat16* router, float* logits,
+                                                  int run, const Upcoming upcoming) {
   // One batch covers a run of a hidden size of 6144. Registers limit the tiles of tokens.
   constexpr int kBatch = 3, kTilesAtOnce = kTokenTiles / kExpertTiles;
   __shared__ float4 warp_sums[kWarps][kExpertTiles][kTokenTiles][32];
@@ -47,6 +48,11 @@ __global__ __launch_bounds__(kThreads, 2) void RouterKernel(const Sizes sizes,
     for (int e = 0; e < 2 * kExpertTiles; ++e) {
       load(a[e], router, first_expert + e * 8 + group, sizes.experts, true);
     }
+    // Memory is idle for about this long while the exchange before the router runs.
+    constexpr int kTurns = 6, kCyclesATurn = 300;
+    if (threadIdx.x == 0 && column < blockIdx.y * run + kThreads)
+      PrefetchInTurns(upcoming, kTurns, kCyclesATurn);
+    __syncwarp();
     // In this order, since the next kernel reads the tokens without waiting.
     WaitForPreviousKernel();
     LetNextKernelStart();
@@ -164,7 +170,8 @@ float TokenScale(Format format) {
 }  // namespace
 
 cudaError_t LaunchRouting(const Problem& problem, Format shared, const __nv_bfloat16* router,
-                          Selection selection, bool overlap, cudaStream_t stream) {
+                          Selection selection, Upcoming upcoming, bool overlap,
+                          cudaStream_t stream) {
   const Sizes& sizes = problem.sizes;
   const int run = CeilDiv(sizes.hidden / kBlock, kMaxLogitParts) * kBlock;
   selection.parts = CeilDiv(sizes.hidden, run);
@@ -172,10 +179,13 @@ cudaError_t LaunchRouting(const Problem& problem, Format shared, const __nv_bflo
   const int expert_tiles = sizes.tokens > kBlockTokens ? 2 : 1;
   const dim3 grid(CeilDiv(sizes.experts, 16 * expert_tiles), selection.parts,
                   CeilDiv(sizes.tokens, kBlockTokens));
+  // Only blocks that start early, and all at once, have the time.
+  if (!overlap || expert_tiles > 1) upcoming = {};
   LaunchShape shape{grid, kThreads};
   shape.overlap = overlap, shape.leave_shared = true;
-  if (cudaError_t status = Launch(expert_tiles == 1 ? RouterKernel<1> : RouterKernel<2>, shape,
-                                  stream, sizes, problem.x, router, selection.logits, run)) {
+  if (cudaError_t status =
+          Launch(expert_tiles == 1 ? RouterKernel<1> : RouterKernel<2>, shape, stream, sizes,
+                 problem.x, router, selection.logits, run, upcoming)) {
     return status;
   }
   shape = {dim3(sizes.tokens, 2), kThreads};

@@ -43,6 +43,7 @@ FORMATS = pytest.mark.parametrize("fp8", [False, True], ids=["bfloat16", "fp8"])
         emulated(5, 72, 1344),  # a cluster, a short last step and a ragged last group of rows
         emulated(13, 9, 448),
         emulated(28, 64, 192),
+        emulated(19, 202, 2432),  # a ragged cluster of four
         emulated(9, 2624, 2048),  # half-empty tiles, and a ring that wraps
         emulated(17, 9000, 832),  # more blocks than multiprocessors
         (4, 2624, 6144),
@@ -62,7 +63,8 @@ def test_kernel_matches_numpy(tokens, n, k, fp8):
 
     wide, narrow = run_kernel("glm_linear", both, x, w)
     assert worst_row_error(wide, expected) < 2e-5
-    np.testing.assert_array_equal(narrow, np.asarray(wide).astype(jnp.bfloat16))
+    # Above 16 tokens another kernel gives BF16 results, and sums in another order.
+    np.testing.assert_allclose(np.float32(narrow), wide, rtol=2**-8, atol=1e-3)
 
 
 @pytest.mark.gpu

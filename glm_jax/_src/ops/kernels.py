@@ -1,6 +1,7 @@
 """Which implementation of each op runs. The choice is made once, at start, and logged."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -59,9 +60,11 @@ PORTABLE = Kernels(
 
 HOPPER = dataclasses.replace(
     PORTABLE,
-    name="CUDA kernels, with Hopper's own for prefill",
+    name="CUDA kernels, with Hopper's own",
     attention=PORTABLE.attention._replace(
-        select=hopper_indexer.select, attend=hopper_sparse_attention.attend
+        select=hopper_indexer.select,
+        attend=hopper_sparse_attention.attend,
+        chain=functools.partial(attention_kernels.chain, on_hopper=True),
     ),
     routed_experts=hopper_experts.routed_experts,
     moe_block=hopper_experts.moe_block,

@@ -12,12 +12,28 @@ T* SharedMemory() {
   return reinterpret_cast<T*>(emulator::DynamicShared(emulator::Here().cluster_rank));
 }
 
+template <typename T>
+T Opaque(T value) {
+  return value;
+}
+
+template <typename T>
+T* OpaqueGlobal(T* global) {
+  return global;
+}
+
 inline void WaitForPreviousKernel() {}
 inline void LetNextKernelStart() {}
-inline void Pause(unsigned) {}
+inline unsigned Cycles() { return 0; }
+inline void PauseUntil(unsigned) {}
 template <int kLaunched, int kCount>
 void ResizeRegisters() {}
 inline float Exp2(float x) { return exp2f(x); }
+template <unsigned kFirst>
+uint32_t ExtendBytes(uint32_t word) {
+  auto extended = [&](int byte) -> uint32_t { return uint16_t(int8_t(word >> 8 * byte)); };
+  return extended(kFirst) | extended(kFirst + 2) << 16;
+}
 
 inline uint4 LoadStreaming(const void* address) {
   if (uintptr_t(address) % 16) std::abort();
@@ -84,6 +100,7 @@ inline void CopyBulk(void* shared, const void* global, uint32_t bytes, uint64_t*
   emulator::UpdateBarrier(barrier, 0, -int(bytes));
 }
 inline void FenceSharedForBulk() {}
+inline void ReleaseToBulk(uint64_t* barrier) { Arrive(barrier); }
 inline void FenceGlobalForBulk() {}
 inline void NamedBarrierSync(unsigned id, unsigned threads) {
   emulator::NamedBarrierSync(id, threads);
@@ -183,6 +200,10 @@ inline void ClusterWaitRelaxed() {}
 inline void SendPair(float2* to, float2 value, uint64_t* barrier, unsigned rank) {
   *InClusterBlock(to, rank) = value;
   emulator::UpdateBarrier(InClusterBlock(barrier, rank), 0, -8);
+}
+inline void SendQuad(float4* to, float4 value, uint64_t* barrier, unsigned rank) {
+  *InClusterBlock(to, rank) = value;
+  emulator::UpdateBarrier(InClusterBlock(barrier, rank), 0, -16);
 }
 
 }  // namespace glm

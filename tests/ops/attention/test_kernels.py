@@ -120,9 +120,10 @@ def test_decode_across_page_edges_and_the_budget():
 
 @pytest.mark.gpu
 @pytest.mark.emulated
-def test_mixed_runs_with_cublas_and_several_score_tiles(monkeypatch):
+@pytest.mark.parametrize("size", [36, 68], ids=["own projections", "cuBLAS"])
+def test_mixed_runs_with_several_score_tiles(monkeypatch, size):
     monkeypatch.setattr(cuda, "_SCORED_TOKENS", 16)
-    check(SMALL, [(0, 1100, 1), (1, 90, 2), (2, 45, 31)], "bfloat16", size=36)
+    check(SMALL, [(0, 1100, 1), (1, 90, 2), (2, 45, 31)], "bfloat16", size=size)
 
 
 @pytest.mark.gpu
@@ -217,7 +218,7 @@ def test_real_decode(kv_dtype, requests):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("requests", "each"), [(7, 1), (5, 6), (32, 4)])
+@pytest.mark.parametrize(("requests", "each"), [(7, 1), (2, 4), (5, 6), (16, 4), (32, 4)])
 def test_other_decode_buckets(requests, each):
     runs = [(slot, 3000 + 97 * slot, each) for slot in range(requests)]
     check(REAL_RANK, runs, "fp8", tokens_per_request=each)

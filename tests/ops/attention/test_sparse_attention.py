@@ -54,11 +54,22 @@ def test_one_run_of_several_tiles_rescales_its_sums(stored, monkeypatch):
 
 
 @pytest.mark.emulated
+@FORMATS
+@pytest.mark.parametrize("tiles", [2, 3])
+def test_runs_of_a_few_tiles_share_one_softmax(stored, tiles, monkeypatch):
+    monkeypatch.setattr("glm_jax._src.ops.native.sm_count", lambda: 6)
+    topk = 2 * tiles * 64 - 9
+    check(stored, heads=5, topk=topk, lengths=[topk, 65, 0], sharpness=8)
+
+
+@pytest.mark.emulated
 def test_tiny_fp8_latents_do_not_vanish_in_half_precision():
     check(jnp.uint8, heads=16, topk=128, lengths=[128], magnitude=1e-5)
 
 
 @FORMATS
-@pytest.mark.parametrize(("tokens", "heads"), [(4, 16), (28, 16), (300, 16), (12, 64), (5, 1)])
+@pytest.mark.parametrize(
+    ("tokens", "heads"), [(4, 16), (8, 16), (12, 16), (28, 16), (300, 16), (12, 64), (5, 1)]
+)
 def test_real_shapes(stored, tokens, heads):
     check(stored, heads, topk=2048, lengths=[1, 2047, *[2048] * (tokens - 2)])

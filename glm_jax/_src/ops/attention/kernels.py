@@ -27,7 +27,7 @@ from glm_jax._src.ops.attention.sparse_attention import (
 from glm_jax._src.ops.attention.weights import INDEX_KEY_NORM_EPS, AttentionWeights
 from glm_jax._src.ops.custom_call import cuda_call
 from glm_jax._src.ops.layer_slice import Operand
-from glm_jax._src.ops.linear import MAX_KERNEL_TOKENS, require_bfloat16
+from glm_jax._src.ops.linear import require_bfloat16
 
 _FIXED_SIZES = {
     "kv_lora_rank": 512,
@@ -43,6 +43,8 @@ _MIXED_GROUP = 4
 _MAX_GROUP = 8
 # Every decode step is this small. Its kernels are short, so the gaps between calls would count.
 _MAX_CHAINED_TOKENS = 128
+# Above this many, cuBLAS does the chain's BF16 projections.
+_MAX_OWN_PROJECTION_TOKENS = 64
 _CUBLAS_WORKSPACE_BYTES = 32 << 20
 
 _Shapes = dict[str, jax.ShapeDtypeStruct]
@@ -76,6 +78,7 @@ def chain(
     tokens: TokenBatch,
     topk_indices: jax.Array | None,
     config: ModelConfig,
+    on_hopper: bool = False,
 ) -> BlockOutput:
     count, heads, indexes = len(x), weights.kv_up.shape[0], topk_indices is None
     require_bfloat16("attention", x)
@@ -92,10 +95,10 @@ def chain(
         operands["query_gains"] = weights.query_gains
     results |= _projection_results(config, heads, count, indexes)
     results["partial"] = _bfloat16(*x.shape)
-    if count > MAX_KERNEL_TOKENS:
+    if count > _MAX_OWN_PROJECTION_TOKENS:
         results["workspace"] = jax.ShapeDtypeStruct((_CUBLAS_WORKSPACE_BYTES,), jnp.uint8)
     stages = f"project prepare{' select' * indexes} attend values output"
-    buffers = _run(stages, operands, results, config, tokens)
+    buffers = _run(stages, operands, results, config, tokens, on_hopper)
     return buffers["partial"], _written(cache, buffers), buffers["topk_indices"]
 
 
@@ -118,18 +121,30 @@ def prepare(
 
 
 def select(
-    queries: IndexQueries, key_pages: Operand, tokens: TokenBatch, config: ModelConfig
+    queries: IndexQueries,
+    key_pages: Operand,
+    tokens: TokenBatch,
+    config: ModelConfig,
+    on_hopper: bool = False,
 ) -> jax.Array:
     operands = _select_operands(queries, key_pages, tokens)
-    return _run("select", operands, select_results(config, tokens), config, tokens)["topk_indices"]
+    return _run("select", operands, select_results(config, tokens), config, tokens, on_hopper)[
+        "topk_indices"
+    ]
 
 
 def score(
-    queries: IndexQueries, key_pages: Operand, tokens: TokenBatch, config: ModelConfig
+    queries: IndexQueries,
+    key_pages: Operand,
+    tokens: TokenBatch,
+    config: ModelConfig,
+    on_hopper: bool = False,
 ) -> jax.Array:
     """The first half of `select`: scores [T, positions], undefined past each token's own."""
     operands = _select_operands(queries, key_pages, tokens)
-    return _run("select", operands, {"scores": all_scores(tokens)}, config, tokens)["scores"]
+    return _run("select", operands, {"scores": all_scores(tokens)}, config, tokens, on_hopper)[
+        "scores"
+    ]
 
 
 def attend(
@@ -159,8 +174,9 @@ def _run(
     results: _Shapes,
     config: ModelConfig,
     tokens: TokenBatch | None = None,
+    on_hopper: bool = False,
 ) -> dict[str, Any]:
-    """Returns every buffer by name, as the stages leave it."""
+    """Returns every buffer by name, as the stages leave it. `on_hopper` scores on `wgmma`."""
     caches = [name for name in ("latents", "index_keys") if name in operands]
     written = caches if "prepare" in stages else []
     group = tokens.tokens_per_request if tokens else None
@@ -176,6 +192,7 @@ def _run(
         query_rank=np.int32(config.q_lora_rank),
         nope=np.int32(config.qk_nope_head_dim),
         group=np.int32(min(group or mixed_group, _MAX_GROUP)),
+        on_hopper=on_hopper,
         eps=np.float32(config.rms_norm_eps),
         index_eps=np.float32(INDEX_KEY_NORM_EPS),
         turns=tuple(turns_per_position(config.qk_rope_head_dim, config.rope_theta)),

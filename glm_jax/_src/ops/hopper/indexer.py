@@ -1,6 +1,6 @@
 """The `select` stage with its scores on `wgmma`. Top-k is the portable kernel.
 
-Against an FP8 cache the queries are rounded to E4M3, with a scale for each head.
+Against an FP8 cache, prefill's queries are rounded to E4M3, with a scale for each head.
 """
 
 import jax
@@ -16,9 +16,8 @@ from glm_jax._src.ops.layer_slice import Operand
 def select(
     queries: IndexQueries, key_pages: Operand, tokens: TokenBatch, config: ModelConfig
 ) -> jax.Array:
-    # In a decode step few tokens share their keys, so memory is the limit.
     if tokens.tokens_per_request is not None:
-        return portable.select(queries, key_pages, tokens, config)
+        return portable.select(queries, key_pages, tokens, config, on_hopper=True)
     results = portable.select_results(config, tokens)
     return _call(queries, key_pages, tokens, results["scores"], results["topk_indices"])
 
@@ -27,6 +26,8 @@ def score(
     queries: IndexQueries, key_pages: Operand, tokens: TokenBatch, config: ModelConfig
 ) -> jax.Array:
     """The first half of `select`: scores [T, positions], undefined past each token's own."""
+    if tokens.tokens_per_request is not None:
+        return portable.score(queries, key_pages, tokens, config, on_hopper=True)
     return _call(queries, key_pages, tokens, portable.all_scores(tokens))
 
 

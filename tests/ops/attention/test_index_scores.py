@@ -1,4 +1,4 @@
-"""Prefill's indexer kernels, portable and Hopper's, against the reference's scores."""
+"""The indexer's kernels, portable and Hopper's, against the reference's scores."""
 
 import dataclasses
 
@@ -13,7 +13,6 @@ from glm_jax._src.ops.attention.block import IndexQueries
 from glm_jax._src.ops.attention.cache import decode_rows, encode_rows
 from glm_jax._src.ops.attention.indexer import pack_queries, top_k_reference
 from glm_jax._src.ops.hopper import indexer as hopper
-from glm_jax._src.ops.kernels import HOPPER
 from glm_jax._src.ops.layer_slice import LayerSlice
 from tests.support.attention import (
     REAL_RANK,
@@ -57,9 +56,10 @@ def make_step(runs, dtype, size=None, table_width=None):
     return queries, weights, keys, rows.reshape(-1, 64, pool.shape[1]), tokens
 
 
-def check(kernels, runs, dtype, topk, stride=1, **sizes):
+def check(kernels, runs, dtype, topk, stride=1, each=None, **sizes):
     """Checks the scores of every `stride`-th token, and every token's selection."""
     queries, weights, keys, pages, tokens = make_step(runs, dtype, **sizes)
+    tokens = dataclasses.replace(tokens, tokens_per_request=each)
     config = dataclasses.replace(REAL_RANK, index_topk=topk)
 
     @jax.jit
@@ -68,12 +68,13 @@ def check(kernels, runs, dtype, topk, stride=1, **sizes):
         return kernels.score(*inputs, tokens, config), kernels.select(*inputs, tokens, config)
 
     traced = run.trace(queries, weights, np.stack([~pages, pages]), tokens)
-    assert ("glm_hopper_select" in str(traced.jaxpr)) == (kernels is hopper)
+    assert ("glm_hopper_select" in str(traced.jaxpr)) == (kernels is hopper and not each)
+    assert ("'on_hopper', True" in str(traced.jaxpr)) == (kernels is hopper and bool(each))
     scores, picked = run(queries, weights, np.stack([~pages, pages]), tokens)
     expected = jax.jit(top_k_reference, static_argnums=2)(scores, tokens, topk)
     np.testing.assert_array_equal(picked, expected)
 
-    rounds = kernels is hopper and dtype == np.uint8
+    rounds = kernels is hopper and dtype == np.uint8 and not each
     if rounds:
         queries = (queries * 256).astype(jnp.float8_e4m3fn).astype(np.float32) / 256
     scores, positions, slots = map(np.asarray, (scores, tokens.positions, tokens.slots))
@@ -87,6 +88,14 @@ def check(kernels, runs, dtype, topk, stride=1, **sizes):
 @FORMATS
 def test_mixed_step(kernels, dtype):
     check(kernels, MIXED, dtype, topk=70, size=56)
+
+
+@FORMATS
+@pytest.mark.parametrize("each", [3, 4, 6])
+def test_decode_step(kernels, dtype, each):
+    longest = 700 if native.is_emulated() else 150_000
+    runs = [(0, longest, each), (1, 5, each), (None, 0, each), (2, 126, each)]
+    check(kernels, runs, dtype, topk=70, each=each)
 
 
 @FORMATS
@@ -114,13 +123,3 @@ def test_score_offsets_beyond_32_bits(kernels):
 
     actual = last_rows(inputs, dataclasses.replace(tokens, page_table=wide))
     np.testing.assert_array_equal(actual, last_rows(inputs, tokens))
-
-
-@pytest.mark.emulated
-def test_hopper_set_leaves_decode_steps_to_the_portable_kernel():
-    queries, weights, _, pages, tokens = make_step([(0, 100, 4)], np.uint8)
-    inputs = IndexQueries(pack_queries(queries, np.uint8), weights), pages
-    trace = jax.make_jaxpr(HOPPER.attention.select, static_argnums=3)
-    for each, target in ((None, "glm_hopper_select"), (4, "glm_attention")):
-        step = dataclasses.replace(tokens, tokens_per_request=each)
-        assert target in str(trace(*inputs, step, REAL_RANK))
