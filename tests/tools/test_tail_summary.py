@@ -77,7 +77,7 @@ def test_a_gain_below_the_noise_floor_is_not_claimed(noise, verdict):
 
 def test_each_exchange_of_a_joined_call_is_told_by_its_own_scope():
     exchange = (
-        '{{attributes = {{has_shared = {0}, unfinalized = {0}}}, '
+        "{{attributes = {{has_shared = {0}, unfinalized = {0}}}, "
         'target = "{1}", traced_in = "{2}"}}'
     ).format
     calls = [
