@@ -52,7 +52,7 @@ class MtpLayer(nnx.Module):
         )
         split = execution.split(len(hidden), tokens.tokens_per_request)
         run_layer = functools.partial(
-            self.layer,
+            self.layer.__call__,
             Stream(partial, zeros, topk_indices).dealt(split),
             cache,
             tokens.dealt(split),

@@ -99,7 +99,8 @@ def _share_buffers(run: Sequence[JaxprEqn], readers: _Readers) -> dict[Var, int]
     That is safe because no kernel writes before the handlers ahead of its own have ended.
     """
     buffers: dict[Var, int] = {}
-    unused, count = collections.defaultdict(list), 0
+    unused: dict[Any, list[int]] = collections.defaultdict(list)
+    count = 0
     for call in run:
         updated = dict(zip(call.outvars, _updated(call)))
         for result in call.outvars:
