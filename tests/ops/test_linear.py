@@ -63,8 +63,11 @@ def test_kernel_matches_numpy(tokens, n, k, fp8):
 
     wide, narrow = run_kernel("glm_linear", both, x, w)
     assert worst_row_error(wide, expected) < 2e-5
-    # Above 16 tokens another kernel gives BF16 results, and sums in another order.
-    np.testing.assert_allclose(np.float32(narrow), wide, rtol=2**-8, atol=1e-3)
+    if tokens > 16 and not fp8:
+        # wide.cu gives these BF16 results, and sums in another order.
+        np.testing.assert_allclose(np.float32(narrow), wide, rtol=2**-8, atol=1e-3)
+    else:
+        np.testing.assert_array_equal(narrow, np.asarray(wide).astype(jnp.bfloat16))
 
 
 @pytest.mark.gpu
