@@ -127,10 +127,8 @@ def select(
     config: ModelConfig,
     on_hopper: bool = False,
 ) -> jax.Array:
-    operands = _select_operands(queries, key_pages, tokens)
-    return _run("select", operands, select_results(config, tokens), config, tokens, on_hopper)[
-        "topk_indices"
-    ]
+    operands, results = _select_operands(queries, key_pages, tokens), select_results(config, tokens)
+    return _run("select", operands, results, config, tokens, on_hopper)["topk_indices"]
 
 
 def score(
@@ -141,10 +139,8 @@ def score(
     on_hopper: bool = False,
 ) -> jax.Array:
     """The first half of `select`: scores [T, positions], undefined past each token's own."""
-    operands = _select_operands(queries, key_pages, tokens)
-    return _run("select", operands, {"scores": all_scores(tokens)}, config, tokens, on_hopper)[
-        "scores"
-    ]
+    operands, results = _select_operands(queries, key_pages, tokens), {"scores": all_scores(tokens)}
+    return _run("select", operands, results, config, tokens, on_hopper)["scores"]
 
 
 def attend(
