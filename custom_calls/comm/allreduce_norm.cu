@@ -55,9 +55,10 @@ LaunchShape AllReduceNormShape(const AllReduceNormOperands& operands, int sm_bud
   return shape;
 }
 
-cudaError_t LaunchAllReduceNorm(const AllReduceNormOperands& operands, const Peers& peers,
+cudaError_t LaunchAllReduceNorm(AllReduceNormOperands operands, const Peers& peers,
                                 const LaunchShape& shape, cudaStream_t stream) {
   const Kernel kernel = KernelFor(operands.is_float32, peers.ranks, shape.cluster > 1);
+  operands.starts_early = shape.overlap;
   return Launch(kernel, shape, stream, operands, peers, NoDelay{});
 }
 

@@ -18,7 +18,7 @@ ffi::Error AllReduceNorm(cudaStream_t stream, int32_t device, ffi::RemainingArgs
       DecodeAllReduceNorm(args, *normed, *new_residual, attributes, endpoint->options(), operands);
   if (error.failure()) return error;
   LaunchShape shape = AllReduceNormShape(operands, endpoint->sm_count());
-  shape.overlap = operands.starts_early = follows_a_handler;
+  shape.overlap = follows_a_handler;
   return ToError(LaunchAllReduceNorm(operands, endpoint->peers(), shape, stream),
                  kAllReduceNormTarget);
 }

@@ -10,7 +10,7 @@ namespace glm::exchange {
 // The geometry for this many tokens, in at most `sm_budget` blocks (or one cluster, if larger).
 LaunchShape AllReduceNormShape(const AllReduceNormOperands& operands, int sm_budget);
 
-cudaError_t LaunchAllReduceNorm(const AllReduceNormOperands& operands, const Peers& peers,
+cudaError_t LaunchAllReduceNorm(AllReduceNormOperands operands, const Peers& peers,
                                 const LaunchShape& shape, cudaStream_t stream);
 
 // `gathered` is [peers.ranks][bytes], and `bytes` a multiple of four. Block b talks to block b of

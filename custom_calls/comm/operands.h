@@ -26,7 +26,7 @@ struct AllReduceNormOperands {
   bool is_float32 = false;
   bool route_weights_are_float32 = false;
   bool norm_weight_is_float32 = false;
-  // The kernel may start before the one before it has ended, and then has time to spare.
+  // Set by the launch. A kernel that overlaps the one before it has time to spare.
   bool starts_early = false;
 };
 

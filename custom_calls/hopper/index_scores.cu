@@ -7,6 +7,7 @@
 
 #include "attention/key_pages.cuh"
 #include "attention/score_runs.cuh"
+#include "common/panels.cuh"
 #include "hopper/index_scores.h"
 #include "hopper/wgmma.cuh"
 
@@ -18,10 +19,8 @@ using namespace attention;
 constexpr int kConsumers = 3;
 constexpr int kThreads = (kConsumers + 1) * kWarpgroup;
 constexpr int kTileTokens = 4;
-// A panel is 128 bytes of each of a tile's heads, swizzled.
-constexpr int kPanelRow = 128;
-constexpr int kPanelBytes = kTileTokens * kIndexHeads * kPanelRow;
-constexpr int kPanelAlignment = 8 * kPanelRow;
+// A panel has a row for each of a tile's heads.
+constexpr int kPanelBytes = kTileTokens * kIndexHeads * kPanelRowBytes;
 // A head's largest magnitude arrives between 1/2 and 1. This moves it to the top of E4M3's range.
 constexpr float kQueryGain = 256;
 
@@ -80,7 +79,7 @@ template <typename Mode>
 __device__ __forceinline__ void StageQuery(char* tile, const uint32_t* query) {
   const int lane = Opaque(threadIdx.x % 32), row = threadIdx.x / 32 % 4 * 2 + lane / 4 % 2;
   const auto store = [&](int head, int chunk, uint32_t word) {
-    char* to = tile + chunk / 8 * kPanelBytes + (head / 2 * 8 + row) * kPanelRow;
+    char* to = tile + chunk / 8 * kPanelBytes + (head / 2 * 8 + row) * kPanelRowBytes;
     Store(to + (chunk % 8 ^ row) * 16 + lane % 4 * 4, word);
   };
   // Lanes take the fragments in different orders, which spreads their stores over the banks.
@@ -183,7 +182,7 @@ __device__ __forceinline__ void ScoreKeys(Shared<Mode>& shared, const IndexScore
   const int fragment_offset =
       Opaque((warp * 16 + KeyOfRow(lane % 16)) * kKeyStride<Mode::kFp8> + lane / 16 * 16);
   const int scale_offset = Opaque(first_key * kKeyStride<Mode::kFp8> + kIndexWidth);
-  const uint64_t queries = Descriptor(SharedAddress(shared.queries[reader]), 0, 8 * kPanelRow);
+  const uint64_t queries = Descriptor(SharedAddress(shared.queries[reader]), 0, 8 * kPanelRowBytes);
   const size_t row_size = size_t(p.tokens.table_pages) * kPageSize;
   unsigned turn = 0;
   shared.runs.ForEach([&](const ScoreRun& run) {
@@ -247,8 +246,7 @@ __device__ __forceinline__ void ScoreKeys(Shared<Mode>& shared, const IndexScore
 template <typename Mode>
 __global__ void __launch_bounds__(kThreads, 1) IndexScoresWgmma(const IndexScoreParams p) {
   LetNextKernelStart();
-  char* base = SharedMemory();
-  auto& shared = *reinterpret_cast<Shared<Mode>*>(base + -SharedAddress(base) % kPanelAlignment);
+  auto& shared = *SharedMemory<Shared<Mode>>();
   shared.ring.Init(kWarpgroup, Mode::kReaders * kWarpgroup);
   shared.runs.Plan(p);
   WaitForPreviousKernel();
@@ -266,7 +264,7 @@ __global__ void __launch_bounds__(kThreads, 1) IndexScoresWgmma(const IndexScore
 template <typename Mode>
 cudaError_t LaunchFor(const IndexScoreParams& p, bool overlap, cudaStream_t stream) {
   if (p.tokens.count > kMaxScoredTokens) return cudaErrorInvalidValue;
-  const size_t shared = sizeof(Shared<Mode>) + kPanelAlignment;
+  const size_t shared = sizeof(Shared<Mode>);
   return LaunchLink(IndexScoresWgmma<Mode>, {dim3(SmCount()), dim3(kThreads), shared, overlap},
                     stream, p);
 }

@@ -43,4 +43,5 @@ struct LinearArgs {
 };
 
 cudaError_t LaunchLinear(const LinearArgs& args, cudaStream_t stream);
+
 }  // namespace glm

@@ -15,10 +15,9 @@ constexpr int kTokenTiles = 4, kBlockTokens = 8 * kTokenTiles;
 // A block multiplies kExpertTiles x 16 experts by 32 tokens over one `run` of columns. Operands go
 // straight to registers, the weights while the kernel before still runs.
 template <int kExpertTiles>
-__global__ __launch_bounds__(kThreads,
-                             2) void RouterKernel(const Sizes sizes, const __nv_bfloat16* x,
-                                                  const __nv_bfloat16* router, float* logits,
-                                                  int run, const Upcoming upcoming) {
+__global__ void __launch_bounds__(kThreads, 2)
+    RouterKernel(const Sizes sizes, const __nv_bfloat16* x, const __nv_bfloat16* router,
+                 float* logits, int run, const Upcoming upcoming) {
   // One batch covers a run of a hidden size of 6144. Registers limit the tiles of tokens.
   constexpr int kBatch = 3, kTilesAtOnce = kTokenTiles / kExpertTiles;
   __shared__ float4 warp_sums[kWarps][kExpertTiles][kTokenTiles][32];

@@ -99,9 +99,9 @@ class Group {
   cudaStream_t stream(int rank) const { return streams_[rank]; }
 
   // The kernel and the geometry that the XLA handler launches, given this rank's share of SMs.
-  void AllReduceNorm(int rank, AllReduceNormOperands operands, bool overlap = false) const {
+  void AllReduceNorm(int rank, const AllReduceNormOperands& operands, bool overlap = false) const {
     glm::LaunchShape shape = AllReduceNormShape(operands, sm_budget());
-    shape.overlap = operands.starts_early = overlap;
+    shape.overlap = overlap;
     CHECK_CUDA(LaunchAllReduceNorm(operands, peers(rank), shape, stream(rank)));
   }
 
