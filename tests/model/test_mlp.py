@@ -64,6 +64,7 @@ def build(config, format="nvfp4", shared_in_fp8=False, **given):
     source = types.SimpleNamespace(
         matrix=matrix,
         projection=projection,
+        dense_dtype="auto",
         vector=lambda name, size: jnp.asarray(weights["bias"]),
         experts=lambda name, *_: stored[PROJECTIONS.index(name)],
         scope=lambda prefix: source,

@@ -71,6 +71,10 @@ class RandomSource:
     in_fp8: bool = False
     tensors: dict = dataclasses.field(default_factory=dict)
 
+    @property
+    def dense_dtype(self):
+        return "fp8" if self.in_fp8 else "bfloat16"
+
     def _tensor(self, name, shape, mean, deviation):
         name = name.removeprefix("self_attn.")
         if name not in self.tensors:

@@ -74,7 +74,8 @@ WITH_EXPERTS = {"down", "query_up", "output", "shared_gate_up", "shared_down"}
         ("fp8-block", "bfloat16", (set(), set())),
         ("fp8-block", "auto", (PROJECTIONS, WITH_EXPERTS)),
         ("modelopt-mixed", "auto", ({"mlp_gate_up", "mlp_down"}, set())),
-        ("modelopt-nvfp4", "fp8", (PROJECTIONS, WITH_EXPERTS)),
+        ("modelopt-nvfp4", "fp8", (PROJECTIONS | {"down"}, WITH_EXPERTS)),
+        ("fp8-block", "fp8", (PROJECTIONS | {"down"}, WITH_EXPERTS)),
     ],
 )
 @pytest.mark.parametrize("load_format", ["auto", "dummy"])

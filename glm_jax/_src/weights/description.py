@@ -38,9 +38,11 @@ class Matrix(NamedTuple):
     may_be_fp8: bool = False
     # Whether that kernel has a scale only for each block of rows.
     by_block: bool = False
+    # Whether only `--dense-weight-dtype fp8` has it in FP8, whatever the checkpoint stores.
+    only_if_forced: bool = False
 
     def read(self, source: WeightSource) -> Any:
-        if self.may_be_fp8:
+        if self.may_be_fp8 and (source.dense_dtype == "fp8" or not self.only_if_forced):
             return source.projection(self.name, self.shape, self.split, self.by_block)
         return source.matrix(self.name, self.shape, self.split)
 
@@ -149,9 +151,9 @@ def attention_groups(config: ModelConfig, block: str, has_indexer: bool) -> list
     hidden, heads = config.hidden_size, config.num_attention_heads
     query_rank, latent = config.q_lora_rank, config.kv_lora_rank
     nope, rope, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
-    # The indexer's head weights are never quantized, and so neither is the matrix that they join.
-    down = functools.partial(Matrix, may_be_fp8=not has_indexer)
     projection = functools.partial(Matrix, may_be_fp8=True)
+    # No checkpoint quantizes the indexer's head weights, and these form one matrix with them.
+    down = functools.partial(projection, only_if_forced=has_indexer)
     weights: dict[str, Weight] = {
         "q_a": down(f"{block}.q_a_proj", (query_rank, hidden)),
         "q_a_norm": Vector(f"{block}.q_a_layernorm.weight", query_rank),
@@ -165,8 +167,8 @@ def attention_groups(config: ModelConfig, block: str, has_indexer: bool) -> list
         index_heads, width = config.index_n_heads, config.index_head_dim
         weights |= {
             "index_q": projection(f"{block}.indexer.wq_b", (index_heads * width, query_rank)),
-            "index_k": Matrix(f"{block}.indexer.wk", (width, hidden)),
-            "index_weights": Matrix(f"{block}.indexer.weights_proj", (index_heads, hidden)),
+            "index_k": down(f"{block}.indexer.wk", (width, hidden)),
+            "index_weights": down(f"{block}.indexer.weights_proj", (index_heads, hidden)),
             "index_k_gain": Vector(f"{block}.indexer.k_norm.weight", width),
             "index_k_bias": Vector(f"{block}.indexer.k_norm.bias", width),
         }

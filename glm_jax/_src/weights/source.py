@@ -5,6 +5,7 @@ from typing import Literal, Protocol
 import jax
 import numpy as np
 
+from glm_jax._src.core.engine_config import DenseWeightDtype
 from glm_jax._src.ops.fp8_matrix import Fp8Matrix
 from glm_jax._src.ops.moe.stored import StoredExperts
 
@@ -22,6 +23,10 @@ class WeightSource(Protocol):
     @property
     def dtype(self) -> np.dtype:
         """The activation dtype."""
+
+    @property
+    def dense_dtype(self) -> DenseWeightDtype:
+        """The setting that `projection` follows."""
 
     def scope(self, prefix: str) -> "WeightSource":
         """A source whose names follow `prefix` and a dot."""
