@@ -153,5 +153,7 @@ struct ValueParams {
   Bf16* values;  // [T, heads * value_width]
 };
 cudaError_t LaunchValues(const ValueParams& params, bool overlap, cudaStream_t stream);
+// The same for one run a token, which is how it does that case.
+cudaError_t LaunchWholeValues(const ValueParams& params, bool overlap, cudaStream_t stream);
 
 }  // namespace glm::attention

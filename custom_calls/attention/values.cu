@@ -206,6 +206,7 @@ cudaError_t LaunchValues(const ValueParams& p, bool overlap, cudaStream_t stream
   if (p.partials.tokens <= 4) return LaunchFor<8, 2>(p, overlap, stream);
   if (p.partials.tokens <= 8) return LaunchFor<4, 2>(p, overlap, stream);
   if (p.partials.tokens <= 16) return LaunchFor<2, 2>(p, overlap, stream);
+  if (p.partials.splits == 1) return LaunchWholeValues(p, overlap, stream);
   return LaunchFor<1, 1>(p, overlap, stream);
 }
 
