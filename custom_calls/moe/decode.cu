@@ -108,7 +108,10 @@ cudaError_t LaunchDecode(DecodeArgs args, int sms, cudaStream_t stream) {
   const Sizes& sizes = args.problem.sizes;
   args.top_k = Divisor(sizes.top_k);
   args.shared_groups = Divisor(2 * args.shared.width / kBlock);
-  args.routed_groups = Divisor(2 * args.problem.routed.width / kBlock);
+  // Tall items read their tokens a quarter as often, but a small step has too few of them.
+  args.tall_gate_up = sizes.tokens > 32;
+  args.routed_groups =
+      Divisor(CeilDiv(2 * args.problem.routed.width / kBlock, args.tall_gate_up ? kParts : 1));
   args.down_groups = Divisor(CeilDiv(sizes.hidden, kParts * kBlock));
   args.down_bundles = Divisor(CeilDiv(args.down_groups.value, kBundle));
   const bool in_fp8 = args.shared.format == Format::kFp8;

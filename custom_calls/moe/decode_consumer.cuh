@@ -1,5 +1,4 @@
-// The decode kernel's consumer warps: they multiply the ring's weights by an item's
-// tokens.
+// The decode kernel's consumer warps: they multiply the ring's weights by an item's tokens.
 #pragma once
 
 #include <type_traits>
@@ -114,9 +113,9 @@ class Consumer {
   template <typename F>
   __device__ void Multiply(const Item& item, Sums<F>& sums) {
     using G = Geometry<F>;
-    const int first_block = item.is_down ? 0 : part_ * G::kPartBlocks;
-    const int step_blocks = G::StepBlocks(item.is_down);
-    int blocks_left = item.is_down && part_ >= item.parts ? 0 : item.k_blocks - first_block;
+    const int first_block = item.is_tall ? 0 : part_ * G::kPartBlocks;
+    const int step_blocks = G::StepBlocks(item.is_tall);
+    int blocks_left = item.is_tall && part_ >= item.parts ? 0 : item.k_blocks - first_block;
     Accumulator<F> accumulator(tile_, item.tile.rows);
     const int tokens = G::kTokenStart + accumulator.TokenOffset() + first_block * kColumnBlockBytes;
     auto add = [&](int i, int turn) {

@@ -11,6 +11,9 @@ template <typename F>
 __device__ __forceinline__ void StoreRow(const Item& item, const float2 (&sums)[kParts],
                                          float2 scales, __nv_bfloat16* out) {
   const int lane = threadIdx.x % 32;
+  auto activation = [&](float2 sum) {
+    return __float2bfloat16(SwiGlu(sum.x * scales.x, sum.y * scales.y) * F::kTokenScale);
+  };
   if (item.is_down) {
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
@@ -18,11 +21,16 @@ __device__ __forceinline__ void StoreRow(const Item& item, const float2 (&sums)[
       reinterpret_cast<__nv_bfloat162*>(out + part * kBlock)[lane] =
           __floats2bfloat162_rn(sums[part].x * scales.x, sums[part].y * scales.y);
     }
+  } else if (item.is_tall) {
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      if (part < item.parts) out[part * kBlock / 2 + lane] = activation(sums[part]);
+    }
   } else {
     float2 total = sums[0];
 #pragma unroll
     for (int part = 1; part < kParts; ++part) total.x += sums[part].x, total.y += sums[part].y;
-    out[lane] = __float2bfloat16(SwiGlu(total.x * scales.x, total.y * scales.y) * F::kTokenScale);
+    out[lane] = activation(total);
   }
 }
 

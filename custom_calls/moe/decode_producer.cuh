@@ -6,7 +6,7 @@
 
 namespace glm::moe {
 
-// Lane p copies part p of a down item, and lane 0 all of another.
+// Lane p copies part p of a tall item, and lane 0 all of another.
 template <typename Layer>
 __device__ __forceinline__ void CopyWeights(const DecodeArgs& args, Shared& shared) {
   const int lane = threadIdx.x % 32;
@@ -19,7 +19,7 @@ __device__ __forceinline__ void CopyWeights(const DecodeArgs& args, Shared& shar
     const unsigned first =
         (item.tile.expert * n_blocks + item.first_n_block + lane) * item.k_blocks;
     const char* from = (item.is_down ? set.down : set.gate_up) + size_t(first) * F::kBlockBytes;
-    const int step_blocks = Geometry<F>::StepBlocks(item.is_down);
+    const int step_blocks = Geometry<F>::StepBlocks(item.is_tall);
 #pragma unroll 1
     for (int step = 0; step < item.steps; ++step, ring.Advance()) {
       if (step == item.claim_step) Arrive(&shared.wanted);
@@ -74,7 +74,7 @@ __device__ __forceinline__ void CopyTokens(const DecodeArgs& args, Shared& share
   ForEachItem<Layer>(shared, [&](const Item& item, auto format) {
     using G = Geometry<decltype(format)>;
     const bool from_slabs = item.is_shared && !item.is_down;
-    const int step_blocks = G::StepBlocks(item.is_down), rows = item.tile.rows;
+    const int step_blocks = G::StepBlocks(item.is_tall), rows = item.tile.rows;
     const int row_bytes = item.k_blocks * kColumnBlockBytes;
     int row = item.tile.first_row + lane, step_bytes = step_blocks * kColumnBlockBytes;
     const char* from;

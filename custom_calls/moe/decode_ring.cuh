@@ -6,8 +6,8 @@
 
 namespace glm::moe {
 
-// A stage has four parts. Those of a gate-and-up item follow one another along K, and those of a
-// down item are 4 x 64 rows. A consumer warp takes one of the four tiles of a part's blocks.
+// A stage has four parts. Those of a tall item are 4 x 64 rows, and those of another follow one
+// another along K. A consumer warp takes one of the four tiles of a part's blocks.
 inline constexpr int kParts = 4, kBlockTiles = 4;
 inline constexpr int kConsumerWarps = kParts * kBlockTiles;
 // A fourth would only lengthen the tail, in which the stages drain and memory rests.
@@ -27,14 +27,14 @@ struct Geometry {
   static constexpr int kStageBytes = kTokenStart + kTileRows * kTokenStride;
 
   // How far a stage advances along K.
-  static constexpr int StepBlocks(bool is_down) { return (is_down ? 1 : kParts) * kPartBlocks; }
+  static constexpr int StepBlocks(bool is_tall) { return (is_tall ? 1 : kParts) * kPartBlocks; }
 };
 
 inline constexpr int kStageBytes = Geometry<Nvfp4>::kStageBytes;
 static_assert(Geometry<Fp8>::kStageBytes <= kStageBytes &&
               Geometry<Bf16>::kStageBytes <= kStageBytes && kStageBytes % 128 == 0);
 
-// A tile's tokens times 64 rows of gate and up, or times `parts` x 64 rows of down.
+// A tile's tokens times `parts` x 64 rows of gate and up, or of down. Only a tall item has several.
 struct alignas(16) Item {
   Tile tile;
   // Which of the scratch's counters tells that the tile's activations are stored.
@@ -45,7 +45,7 @@ struct alignas(16) Item {
   // The step at which to claim more work, or -1.
   int16_t claim_step;
   uint8_t parts;
-  bool is_shared : 1, is_down : 1;
+  bool is_shared : 1, is_down : 1, is_tall : 1;
 };
 
 // A claim brings at most this many items.

@@ -49,20 +49,21 @@ class Scheduler {
   template <typename Weights, bool kShared, bool kDown, int kItems = 1>
   __device__ void RunPhase(int first_tile, int end_tile, const Divisor& claims_a_tile) {
     using G = Geometry<Weights>;
-    constexpr int kItemBlocks = kDown ? kParts : 1;
+    const bool is_tall = kDown || (!kShared && args_.tall_gate_up);
+    const int item_blocks = is_tall ? kParts : 1;
     const Sizes& sizes = args_.problem.sizes;
     const int width = kShared ? args_.shared.width : args_.problem.routed.width;
     const int n_blocks = (kDown ? sizes.hidden : 2 * width) / kBlock;
     Item item;
-    item.is_shared = kShared, item.is_down = kDown;
+    item.is_shared = kShared, item.is_down = kDown, item.is_tall = is_tall;
     item.k_blocks = (kDown ? width : sizes.hidden) / kBlock;
-    item.steps = CeilDiv(item.k_blocks, G::StepBlocks(kDown));
+    item.steps = CeilDiv(item.k_blocks, G::StepBlocks(is_tall));
     item.claim_step = lane_ == 0 ? max(item.steps - kClaimAheadSteps, 0) : -1;
 
     const int claims = (end_tile - first_tile) * claims_a_tile.value;
     for (; index_ < claims; index_ = __shfl_sync(~0u, claimed_, 0) - phase_start_) {
       const int quotient = claims_a_tile.Divide(index_), tile = first_tile + quotient;
-      const int first = (index_ - quotient * claims_a_tile.value) * kItems * kItemBlocks;
+      const int first = (index_ - quotient * claims_a_tile.value) * kItems * item_blocks;
       if constexpr (kShared) {
         const int row = tile * G::kTileRows;
         item.tile = {uint16_t(row), 0, uint8_t(min(sizes.tokens - row, G::kTileRows))};
@@ -70,9 +71,9 @@ class Scheduler {
         item.tile = shared_.plan.tiles[tile];
       }
       item.counter = kShared ? tile : args_.shared_tiles + tile;
-      item.first_n_block = first + lane_ * kItemBlocks;
-      item.parts = min(n_blocks - item.first_n_block, kItemBlocks);
-      Announce(item, kItems == 1 ? 1 : min(CeilDiv(n_blocks - first, kItemBlocks), kItems));
+      item.first_n_block = first + lane_ * item_blocks;
+      item.parts = min(n_blocks - item.first_n_block, item_blocks);
+      Announce(item, kItems == 1 ? 1 : min(CeilDiv(n_blocks - first, item_blocks), kItems));
       WaitForPhase(&shared_.wanted, wanted_.parity);
       wanted_.Advance();
       Claim();
