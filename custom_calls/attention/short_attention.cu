@@ -1,6 +1,7 @@
 // Attention over a run whose tiles all fit in shared memory, and pass each phase together.
 //
-// It takes few enough registers to start beside the kernel before it.
+// It takes few enough registers to start beside the kernel before it, and to leave room for two
+// blocks of the one after.
 
 #include "attention/decode_tiles.cuh"
 
@@ -26,7 +27,7 @@ __device__ __forceinline__ bool AreOld(const SparseAttentionParams& p, const int
 }
 
 template <bool kFp8, int kTiles>
-__global__ void __maxnreg__(64) ShortAttention(const SparseAttentionParams p) {
+__global__ void __maxnreg__(kTiles == 2 ? 64 : 56) ShortAttention(const SparseAttentionParams p) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   auto& shared = *SharedMemory<Shared<kFp8, kTiles>>();
   Exchange<kTiles>& exchange = shared.exchange;

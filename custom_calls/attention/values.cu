@@ -97,14 +97,16 @@ __device__ __forceinline__ Columns<kTiles> MergeRuns(const Bf16* outputs, const 
   return BitCast<Columns<kTiles>>(merged);
 }
 
-// Hopper has room for only 15 clusters at a block a multiprocessor. So for a few tokens, the
-// registers of two blocks fit beside attention's.
-template <int kSharers, int kTiles>
-constexpr int kRegisters = kSharers > 2 ? 72 : 24 + 32 * kTiles;
+// Some Hopper chips have room for only 15 clusters at a block a multiprocessor, and the 16th would
+// start late. So for a few tokens, the registers of two blocks fit beside short_attention.cu's.
+template <int kSharers>
+constexpr int kRegisters = kSharers == 1   ? 56
+                           : kSharers == 4 ? 64
+                                           : 72;
 
 // Takes up to `kTokenTile / kSharers` tokens.
 template <int kSharers, int kTiles>
-__global__ void __maxnreg__((kRegisters<kSharers, kTiles>)) ProjectValues(const ValueParams p) {
+__global__ void __maxnreg__(kRegisters<kSharers>) ProjectValues(const ValueParams p) {
   constexpr int kTokens = RoundUp(kTokenTile / kSharers, 8);
   LetNextKernelStart();
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
