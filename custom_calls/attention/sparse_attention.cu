@@ -9,7 +9,8 @@ namespace {
 
 using namespace decode;
 
-constexpr int kFetchWarps = 4;
+constexpr int kFetchWarps = 4, kBlockThreads = kThreads + 32 * kFetchWarps;
+constexpr int kLaunchedRegisters = 96;
 constexpr int kMaxStages = 3;
 template <bool kFp8>
 constexpr int kStages = kFp8 ? kMaxStages : 2;
@@ -71,7 +72,8 @@ __device__ __forceinline__ void FetchLaterTiles(Header& header, char* ring, cons
 }
 
 template <bool kFp8>
-__global__ void __maxnreg__(96) SparseAttention(const SparseAttentionParams p, int run_tiles) {
+__global__ void __launch_bounds__(kBlockThreads, 1)
+    SparseAttention(const SparseAttentionParams p, int run_tiles) {
   constexpr int stages = kStages<kFp8>;
   LetNextKernelStart();
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -84,7 +86,9 @@ __global__ void __maxnreg__(96) SparseAttention(const SparseAttentionParams p, i
     __syncthreads();
     return __reduce_max_sync(kAllLanes, header.warp_tiles[lane % kWarps]);
   };
-  if (warp >= kWarps) {
+  // The shuffle tells the compiler that a warp takes one branch.
+  if (__shfl_sync(kAllLanes, warp, 0) >= kWarps) {
+    ResizeRegisters<kLaunchedRegisters, 32>();
     if (lane == 0 && warp - kWarps < stages) {
       InitBarrier(header.landed + warp - kWarps, kFetchWarps);
       InitBarrier(header.released + warp - kWarps, kThreads);
@@ -97,6 +101,7 @@ __global__ void __maxnreg__(96) SparseAttention(const SparseAttentionParams p, i
     return;
   }
 
+  ResizeRegisters<kLaunchedRegisters, 112>();
   if (p.indices_are_ready) LoadRun(p, header, rows, run_tiles);
   const Bf16* const own_query = QueryOfWarp(p);
   WaitForPreviousKernel();
@@ -146,9 +151,8 @@ cudaError_t LaunchFor(const SparseAttentionParams& p, int run_tiles, bool overla
                       cudaStream_t stream) {
   const size_t shared =
       sizeof(Header) + run_tiles * kTileKeys * sizeof(int) + kStages<kFp8> * kTileBytes<kFp8>;
-  return LaunchLink(SparseAttention<kFp8>,
-                    {GridFor(p.partials), kThreads + 32 * kFetchWarps, shared, overlap}, stream, p,
-                    run_tiles);
+  return LaunchLink(SparseAttention<kFp8>, {GridFor(p.partials), kBlockThreads, shared, overlap},
+                    stream, p, run_tiles);
 }
 
 }  // namespace
