@@ -12,7 +12,9 @@ constexpr int kThreads = 256;
 constexpr int kSliceColumns = 64;
 constexpr int kSlices = kLatent / kSliceColumns;
 constexpr int kSliceStride = kSliceColumns + 8;
-constexpr int kTokenTile = 32;
+// A block's tokens at a time, if a warp takes `kOctets` x 8 of them by `kOctets` x 32 columns.
+template <int kOctets>
+constexpr int kTokenTile = 32 * kOctets * kOctets;
 constexpr int kMaxTokenGroups = 8;
 
 // Turns the pair that a lane holds.
@@ -210,9 +212,10 @@ __device__ void PrepareToken(const PrepareParams& p, int token, bool index_queri
   }
 }
 
-// A block multiplies by 64 columns of one head's Wk, and a warp takes half of them for 8 tokens.
+// A block multiplies by 64 columns of one head's Wk.
+template <int kOctets>
 __device__ void AbsorbKeyWeights(const PrepareParams& p, int block, int token_groups) {
-  constexpr int kMaxParts = kMaxHeadWidth / 32;
+  constexpr int kMaxParts = kMaxHeadWidth / 32, kTiles = 2 * kOctets, kSharers = 2 / kOctets;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int column = block % kSlices * kSliceColumns, head = block / kSlices % p.heads;
   Bf16* weights = SharedMemory<Bf16>();
@@ -226,64 +229,84 @@ __device__ void AbsorbKeyWeights(const PrepareParams& p, int block, int token_gr
                   key_up + min(k + row, p.nope - 1) * kLatent, k + row < p.nope);
   }
   CommitCopies();
-  WaitForCopies<0>();
-  __syncthreads();
 
+  const int own_column = warp % kSharers * kTiles * 16;
   const Bf16* fragments =
-      weights + (lane / 16 * 8 + lane % 8) * kSliceStride + warp % 2 * 32 + lane / 8 % 2 * 8;
+      weights + (lane / 16 * 8 + lane % 8) * kSliceStride + own_column + lane / 8 % 2 * 8;
   const Bf16* queries = p.queries + head * (p.nope + kRotary) + lane % 4 * 8;
-  Bf16* to = p.absorbed + head * kKeyWidth + column + warp % 2 * 32 + lane % 4 * 2;
-  int first = block / (kSlices * p.heads) * kTokenTile + warp / 2 * 8;
+  Bf16* to = p.absorbed + head * kKeyWidth + column + own_column + lane % 4 * 2;
+  int first = block / (kSlices * p.heads) * kTokenTile<kOctets>;
   WaitForPreviousKernel();
 #pragma unroll 1
-  for (; first < p.tokens.count; first += token_groups * kTokenTile) {
-    const size_t token = min(first + lane / 4, p.tokens.count - 1);
-    uint4 x[kMaxParts] = {};
+  for (; first < p.tokens.count; first += token_groups * kTokenTile<kOctets>) {
+    const int own_first = first + warp / kSharers * 8 * kOctets;
+    const size_t token = own_first + lane / 4;
+    uint4 x[kMaxParts][kOctets] = {};
 #pragma unroll
-    for (int part = 0; part < kMaxParts; ++part) {
-      if (part * 32 + lane % 4 * 8 < p.nope)
-        x[part] = Load<uint4>(queries + token * p.query_stride + part * 32);
+    for (int i = 0; i < kMaxParts * kOctets; ++i) {
+      const int part = i / kOctets, octet = i % kOctets;
+      if (token + 8 * octet < p.tokens.count && part * 32 + lane % 4 * 8 < p.nope)
+        x[part][octet] = Load<uint4>(queries + (token + 8 * octet) * p.query_stride + part * 32);
     }
-    float sums[2][4] = {};
+    // Only now, so that a block that starts late makes one trip to memory for both.
+    WaitForCopies<0>();
+    __syncthreads();
+    if (own_first >= p.tokens.count) continue;
+    float sums[kOctets][kTiles][4] = {};
 #pragma unroll
     for (int part = 0; part < kMaxParts; ++part) {
       if (part * 32 >= p.nope) break;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
+      for (int i = 0; i < 2 * kTiles; ++i) {
+        const int half = i / kTiles, tile = i % kTiles;
         uint32_t a[4];
-        LoadMatricesTransposed(a, fragments + (part * 32 + i / 2 * 16) * kSliceStride + i % 2 * 16);
-        MmaBf16(sums[i % 2], a, i / 2 ? x[part].z : x[part].x, i / 2 ? x[part].w : x[part].y);
+        LoadMatricesTransposed(a, fragments + (part * 32 + half * 16) * kSliceStride + tile * 16);
+#pragma unroll
+        for (int octet = 0; octet < kOctets; ++octet) {
+          const uint4& b = x[part][octet];
+          MmaBf16(sums[octet][tile], a, half ? b.z : b.x, half ? b.w : b.y);
+        }
       }
     }
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const uint32_t pair =
-          TransposeMatrix(PackBf16(sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]));
-      if (first + lane / 4 < p.tokens.count) Store(to + token * p.heads * kKeyWidth + i * 8, pair);
+    for (int i = 0; i < kOctets * 2 * kTiles; ++i) {
+      const int octet = i / (2 * kTiles), eighth = i % (2 * kTiles);
+      const float* sum = sums[octet][eighth / 2] + eighth % 2 * 2;
+      const uint32_t pair = TransposeMatrix(PackBf16(sum[0], sum[1]));
+      if (token + 8 * octet < p.tokens.count)
+        Store(to + (token + 8 * octet) * p.heads * kKeyWidth + eighth * 8, pair);
     }
   }
 }
 
-template <bool kFp8>
-__global__ void __launch_bounds__(kThreads, 4)
+template <bool kFp8, int kOctets>
+__global__ void __launch_bounds__(kThreads, 4 / kOctets)
     PrepareAttention(const __grid_constant__ PrepareParams p, int token_blocks, int token_groups) {
   LetNextKernelStart();
-  if (blockIdx.x < token_blocks) {
-    PrepareToken<kFp8>(p, blockIdx.x % p.tokens.count, blockIdx.x >= p.tokens.count);
+  // Where not all blocks fit at once, the long ones go first.
+  const int block = kOctets > 1 ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  if (block < token_blocks) {
+    PrepareToken<kFp8>(p, block % p.tokens.count, block >= p.tokens.count);
   } else {
-    AbsorbKeyWeights(p, blockIdx.x - token_blocks, token_groups);
+    AbsorbKeyWeights<kOctets>(p, block - token_blocks, token_groups);
   }
+}
+
+template <int kOctets>
+cudaError_t LaunchFor(const PrepareParams& p, bool overlap, cudaStream_t stream) {
+  const int token_blocks = p.tokens.count * (p.index_keys ? 2 : 1);
+  const int token_groups = std::min(CeilDiv(p.tokens.count, kTokenTile<kOctets>), kMaxTokenGroups);
+  const size_t shared = RoundUp(p.nope, 32) * kSliceStride * sizeof(Bf16);
+  const dim3 grid(token_blocks + token_groups * p.heads * kSlices);
+  return LaunchLink(
+      p.latents.fp8 ? PrepareAttention<true, kOctets> : PrepareAttention<false, kOctets>,
+      {grid, dim3(kThreads), shared, overlap}, stream, p, token_blocks, token_groups);
 }
 
 }  // namespace
 
 cudaError_t LaunchPrepare(const PrepareParams& p, bool overlap, cudaStream_t stream) {
-  const int token_blocks = p.tokens.count * (p.index_keys ? 2 : 1);
-  const int token_groups = std::min(CeilDiv(p.tokens.count, kTokenTile), kMaxTokenGroups);
-  const size_t shared = RoundUp(p.nope, 32) * kSliceStride * sizeof(Bf16);
-  const dim3 grid(token_blocks + token_groups * p.heads * kSlices);
-  return LaunchLink(p.latents.fp8 ? PrepareAttention<true> : PrepareAttention<false>,
-                    {grid, dim3(kThreads), shared, overlap}, stream, p, token_blocks, token_groups);
+  return (p.tokens.count > 64 ? LaunchFor<2> : LaunchFor<1>)(p, overlap, stream);
 }
 
 }  // namespace glm::attention
