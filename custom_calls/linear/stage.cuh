@@ -141,19 +141,7 @@ class Fp8Stage {
   __device__ __forceinline__ void Multiply(float (&sums)[kRows / 16][kTokenTiles][4],
                                            const char* stage) const {
     uint32_t x[2][kTokenTiles][4];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      uint32_t gains[4];
-      tokens_.Load(x[half], stage, 4 * half);
-      LoadMatrices(gains, stage + (gains_ ^ 4 * half * 16));
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const __nv_bfloat162 gain = AsPair(has_gains_ ? gains[i] : PowerOfTwoPair(0));
-        const __nv_bfloat162 factor = __hmul2(AsPair(PowerOfTwoPair(64)), gain);
-#pragma unroll
-        for (auto& token : x[half]) token[i] = AsBits(__hmul2(AsPair(token[i]), factor));
-      }
-    }
+    has_gains_ ? LoadTokens<true>(x, stage) : LoadTokens<false>(x, stage);
 #pragma unroll
     for (int i = 0; i < kRows / 16; ++i) {
       const char* tile = stage + i * 16 * kFp8StepBytes;
@@ -180,6 +168,24 @@ class Fp8Stage {
   }
 
  private:
+  template <bool kHasGains>
+  __device__ __forceinline__ void LoadTokens(uint32_t (&x)[2][kTokenTiles][4],
+                                             const char* stage) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      uint32_t gains[4];
+      tokens_.Load(x[half], stage, 4 * half);
+      if constexpr (kHasGains) LoadMatrices(gains, stage + (gains_ ^ 4 * half * 16));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        __nv_bfloat162 factor = AsPair(PowerOfTwoPair(64));
+        if constexpr (kHasGains) factor = __hmul2(factor, AsPair(gains[i]));
+#pragma unroll
+        for (auto& token : x[half]) token[i] = AsBits(__hmul2(AsPair(token[i]), factor));
+      }
+    }
+  }
+
   const TokenPanel<kTokenTiles> tokens_;
   const bool has_gains_;
   int gains_, codes_, scales_;
