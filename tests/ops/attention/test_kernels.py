@@ -14,7 +14,7 @@ from glm_jax._src.ops.attention import kernels as cuda
 from glm_jax._src.ops.attention.block import IndexQueries
 from glm_jax._src.ops.attention.cache import decode_rows, encode_rows, layer_cache_shapes
 from glm_jax._src.ops.comm.token_split import TokenSplit
-from glm_jax._src.ops.kernels import PORTABLE, REFERENCE
+from glm_jax._src.ops.kernels import HOPPER, PORTABLE, REFERENCE
 from glm_jax._src.ops.layer_slice import LayerSlice
 from tests.support.attention import (
     REAL_RANK,
@@ -235,6 +235,16 @@ def test_real_prefill_after_decodes(kv_dtype):
 def test_rotation_and_selection_at_a_million_positions():
     config = dataclasses.replace(SMALL, num_attention_heads=64)
     check(config, [(0, 1_000_000, 1)], "fp8", tokens_per_request=1)
+
+
+@pytest.mark.skipif(not native.has_cuda(), reason="traces the CUDA kernels")
+@pytest.mark.parametrize("kernels", [PORTABLE, HOPPER])
+def test_only_hoppers_chain_asks_for_its_scores(kernels):
+    runs, table = [(0, 90, 4)], shuffled_page_table(1, 2)
+    tokens, before = token_batch(runs, table), cache_before(SMALL, runs, table, "fp8")
+    x, layer = np.zeros((4, SMALL.hidden_size), jnp.bfloat16), layer_of(SMALL)
+    program = jax.make_jaxpr(lambda: layer(x, before, tokens, None, kernels=kernels))()
+    assert f"('on_hopper', {kernels is HOPPER})" in str(program)
 
 
 def test_sizes_that_the_kernels_lack_are_named():
