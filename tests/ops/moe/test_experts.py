@@ -73,6 +73,25 @@ def test_gate_and_up_keep_their_own_global_scales(kernels):
 
 @pytest.mark.gpu
 @pytest.mark.emulated
+@pytest.mark.parametrize("tokens", [1, 4], ids=["scaled sums", "scaled weights"])
+@pytest.mark.parametrize("scale", [2.0**-9, 7 * 2.0**-9, 448], ids=["least", "subnormal", "most"])
+def test_every_code_keeps_its_value_at_the_ends_of_the_scales(tokens, scale):
+    """Each row of weights has one code, and a token picks one column."""
+
+    def matrix(codes):
+        blocks = np.full((1, 64, 4), scale, jnp.float8_e4m3fn)
+        values = np.broadcast_to(np.uint8(codes * 0x11)[:, None], (1, 64, 32))
+        return StoredExperts("nvfp4", values, blocks, np.float32([1 / scale]))
+
+    rows = np.arange(64)
+    stored = [matrix(rows % 8), matrix(rows % 8), matrix(rows % 16)]
+    x, ids = np.eye(tokens, 64, dtype=jnp.bfloat16), np.zeros((tokens, 1), np.int32)
+    actual = run(PORTABLE, x, ids, pack_experts(*stored))
+    np.testing.assert_allclose(actual, expected_rows(x, ids, stored), rtol=BF16_ERROR)
+
+
+@pytest.mark.gpu
+@pytest.mark.emulated
 def test_fewer_multiprocessors_give_the_same_bits():
     """Two blocks claim most down items in bundles, of which a tile's last is short."""
     experts = pack_experts(*random_experts("nvfp4", 5, 1088, 64, jnp.bfloat16))
@@ -95,6 +114,8 @@ def test_packing_changes_no_weight():
     [
         emulated("nvfp4", 1, 4, 2, 1088, 64),  # a second stage with one block in it
         emulated("nvfp4", 35, 3, 2, 64, 320),  # several tiles an expert
+        emulated("nvfp4", 24, 128, 4, 320, 320),  # tall items, of which a tile's last is short
+        emulated("fp8", 16, 64, 4, 192, 512),
         emulated("fp8", 20, 2, 2, 320, 64),
         emulated("dense", 35, 2, 2, 320, 64),
         emulated("nvfp4", 130, 3, 1, 320, 64),  # the grouped GEMM from here
@@ -102,6 +123,7 @@ def test_packing_changes_no_weight():
         emulated("dense", 130, 1, 1, 192, 64),
         emulated("nvfp4", 260, 9, 8, 64, 64),  # two blocks share the grouping
         ("nvfp4", 128, 32, 8, 1024, 2048),
+        ("dense", 128, 64, 8, 1024, 512),
         ("fp8", 1000, 16, 8, 1024, 192),
     ],
 )
