@@ -5,6 +5,7 @@ that ran, and cannot be used under the sanitizer.
 """
 
 import argparse
+import functools
 import json
 import tempfile
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any
 from glm_jax._src import distributed
 from glm_jax._src.core.engine_config import EngineConfig
 from glm_jax._src.tools.bench.forward import lazy_runner
-from glm_jax._src.tools.bench.probes import stop_at_logits
+from glm_jax._src.tools.bench.probes import stop_at_logits, stop_before_head
 from glm_jax._src.tools.bench.tracing import profile_step
 from glm_jax._src.tools.bench.workload import Workload, verify_bucket
 
@@ -49,16 +50,17 @@ def run(folder: str, args: argparse.Namespace) -> None:
         **sizes,
     )
     with distributed.start(config, processes=False, make_runner=lazy_runner) as group:
-        runner = group.runner
-        runner.compile([(verify_bucket(requests), stop_at_logits) for requests in args.requests])
+        runner, finish = group.runner, stop_before_head if args.no_dense else stop_at_logits
+        runner.compile([(verify_bucket(requests), finish) for requests in args.requests])
         for requests in args.requests:
             workload = Workload(runner, requests, CONTEXT)
             workload.admit()
-            workload.read(workload.forward())
-            print(f"{requests} request(s): the logits are finite", flush=True)
+            forward = functools.partial(workload.forward, finish)
+            workload.read(forward())
+            print(f"{requests} request(s): the results are finite", flush=True)
             if args.list:
                 devices = runner.local_stages[-1].mesh.local_devices
-                kernels = profile_step(workload.forward, workload.read, devices, 2)["kernels"]
+                kernels = profile_step(forward, workload.read, devices, 2)["kernels"]
                 print("   ", *sorted(each["kernel"] for each in kernels))
 
 
@@ -68,11 +70,18 @@ def main() -> None:
     parser.add_argument("--kv-cache-dtype", choices=["fp8", "bfloat16"], default="fp8")
     parser.add_argument("--kernels", choices=["auto", "portable"], default="auto")
     parser.add_argument("--requests", type=int, nargs="+", default=REQUESTS)
+    parser.add_argument(
+        "--no-dense",
+        action="store_true",
+        help="leave out the dense MLP and the head, which are cuBLAS's above 32 tokens",
+    )
     parser.add_argument("--list", action="store_true", help="name the kernels of each step")
     args = parser.parse_args()
     model = json.loads(PUBLISHED.read_text()) | SMALL
     if args.weights == "fp8":
         model["quantization_config"] = FP8_WEIGHTS
+    if args.no_dense:
+        model["first_k_dense_replace"] = 0
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(model))
         run(folder, args)

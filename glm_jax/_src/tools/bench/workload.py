@@ -58,10 +58,10 @@ class Workload:
         program = self.runner.program(stage, verify_bucket(self.requests), stop_at_logits)
         return stage.compiled_step(program)
 
-    def forward(self) -> Output | None:
+    def forward(self, finish: Finish = stop_at_logits) -> Output | None:
         """Launches one verify step on fresh random tokens, from token ids to logits."""
         plan = self._random_chunks(VERIFIED_TOKENS)
-        return self._run(plan, verify_bucket(self.requests), stop_at_logits)
+        return self._run(plan, verify_bucket(self.requests), finish)
 
     def read(self, output: Output | None) -> None:
         """Waits for a step, and raises if it went wrong."""
