@@ -43,9 +43,10 @@ class Accumulator {
       if (j > 0 && 8 * j >= rows_) continue;
       const uint4* token = reinterpret_cast<const uint4*>(tokens + 8 * j * kStride);
       uint4(&x)[2] = x_[(turn * kTokenTiles + j) % kBuffers];
-      // Slots past the last row reach only sums that are never stored. Zeros there save power.
-      const bool has_token = 8 * j + token_ < rows_;
-      if (has_token && (!kByRun || lane_ % 4 == lane_ / 8)) x[0] = token[0], x[1] = token[1];
+      // Slots past the last row reach only sums that are never stored. Zeros there save power,
+      // where the test for them is free.
+      if (kByRun ? lane_ % 4 == lane_ / 8 : !kDequantizes || token_ < rows_)
+        x[0] = token[0], x[1] = token[1];
       float unscaled[4] = {};
 #pragma unroll
       for (int half = 0; half < 2; ++half) {

@@ -29,6 +29,10 @@ inline void PauseUntil(unsigned) {}
 template <int kLaunched, int kCount>
 void ResizeRegisters() {}
 inline float Exp2(float x) { return exp2f(x); }
+template <unsigned kBits>
+uint32_t RotateByMultiply(uint32_t word) {
+  return word >> kBits | word << (32 - kBits);
+}
 template <unsigned kFirst>
 uint32_t ExtendBytes(uint32_t word) {
   auto extended = [&](int byte) -> uint32_t { return uint16_t(int8_t(word >> 8 * byte)); };
