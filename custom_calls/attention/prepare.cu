@@ -306,7 +306,9 @@ cudaError_t LaunchFor(const PrepareParams& p, bool overlap, cudaStream_t stream)
 }  // namespace
 
 cudaError_t LaunchPrepare(const PrepareParams& p, bool overlap, cudaStream_t stream) {
-  return (p.tokens.count > 64 ? LaunchFor<2> : LaunchFor<1>)(p, overlap, stream);
+  // Larger blocks bring a full decode batch into one wave. Prefill needs more blocks in flight.
+  const bool is_full_batch = p.tokens.count > kTokenTile<2> / 2 && p.tokens.count <= kTokenTile<2>;
+  return (is_full_batch ? LaunchFor<2> : LaunchFor<1>)(p, overlap, stream);
 }
 
 }  // namespace glm::attention
