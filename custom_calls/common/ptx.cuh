@@ -81,17 +81,6 @@ __device__ __forceinline__ uint32_t ExtendBytes(uint32_t word) {
   return word;
 }
 
-// A rotation to the right that spares the integer unit: the halves of a product, which the next
-// bitwise instruction joins for free.
-template <unsigned kBits>
-__device__ __forceinline__ uint32_t RotateByMultiply(uint32_t word) {
-  uint32_t low, high;
-  asm("{ .reg .b64 wide; mul.wide.u32 wide, %2, %3; mov.b64 {%0, %1}, wide; }"
-      : "=r"(low), "=r"(high)
-      : "r"(word), "n"(1u << (32 - kBits)));
-  return low | high;
-}
-
 // Global memory.
 
 // What is read once should be the first to leave L2. Otherwise a layer's weights push out all that
@@ -241,8 +230,8 @@ __device__ __forceinline__ bool NamedBarrierAny(unsigned id, unsigned threads, b
 
 // A counter in global memory that publishes earlier writes to other blocks.
 
-__device__ __forceinline__ void AddRelease(int* counter, int amount) {
-  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
+__device__ __forceinline__ void IncrementRelease(int* counter) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
 __device__ __forceinline__ int LoadAcquire(const int* counter) {

@@ -27,18 +27,11 @@ __device__ __forceinline__ __nv_bfloat162 ForRowOf(int i, __nv_bfloat162 rows) {
   return i % 2 ? __high2bfloat162(rows) : __low2bfloat162(rows);
 }
 
-template <unsigned kBits, bool kByMultiply>
-__device__ __forceinline__ uint32_t Rotate(uint32_t word) {
-  return kByMultiply ? RotateByMultiply<kBits>(word) : __funnelshift_r(word, word, kBits);
-}
-
 // An unpacked E2M1 code is 2^-126 of its value, the subnormal one included.
 struct Nvfp4 {
   static constexpr int kBlockBytes = int(Format::kNvfp4), kTileBytes = 512;
   static constexpr float kTokenScale = 0x1p64f, kUnpackedScale = 0x1p62f, kDequantizedScale = 128;
 
-  // The masks alone keep the integer unit busy, so the multiplier rotates, unless it has to scale.
-  template <bool kByMultiply = true>
   static __device__ __forceinline__ void Unpack(const char* block, int tile, int half, int lane,
                                                 Fragments& a) {
     constexpr uint32_t kPlaces = 0x81c081c0;
@@ -47,10 +40,11 @@ struct Nvfp4 {
     for (int row = 0; row < 2; ++row) {
       const uint32_t word = half ? (row ? codes.w : codes.z) : (row ? codes.y : codes.x);
       a[0][row] = word & kPlaces;
-      a[0][2 + row] = Rotate<3, kByMultiply>(word) & kPlaces;
-      a[1][row] = Rotate<6, kByMultiply>(word) & kPlaces;
-      // No one shift places the bits that are left, so a multiply makes three shifted copies.
-      a[1][2 + row] = (word & 0x001b001b) * (1u << 3 | 1u << 8 | 1u << 14) & kPlaces;
+      a[0][2 + row] = word << 3 & kPlaces;
+      a[1][row] = word << 6 & kPlaces;
+      // No one shift places the bits that are left, so a multiply makes three shifted copies of
+      // them.
+      a[1][2 + row] = (word >> 7 & 0x00d800d8) * (1u | 1u << 5 | 1u << 11) & kPlaces;
     }
   }
 
@@ -59,16 +53,14 @@ struct Nvfp4 {
     return __half22float2(__nv_cvt_fp8x2_to_halfraw2(ScaleBytes(block, tile, lane), __NV_E4M3));
   }
 
-  // Exact: a code times a scale has at most 6 significant bits. With `kStaysTiny` that still holds,
-  // and the result is 2^7 times what `Unpack` and `Scales` give together.
-  template <bool kStaysTiny = false>
+  // Exact: a code times a scale has at most 6 significant bits.
   static __device__ __forceinline__ void Dequantize(const char* block, int tile, int half, int lane,
                                                     Fragments& a) {
     // A scale's bits, moved like a code's, are 2^-120 of it. Two steps leave it at 2^119.
-    __nv_bfloat162 scales = AsPair(__byte_perm(ScaleBytes(block, tile, lane), 0, 0x4140) << 4);
-    scales = __hmul2(scales, AsPair(PowerOfTwoPair(127)));
-    if (!kStaysTiny) scales = __hmul2(scales, AsPair(PowerOfTwoPair(112)));
-    Unpack</*kByMultiply=*/false>(block, tile, half, lane, a);
+    const __nv_bfloat162 tiny = AsPair(__byte_perm(ScaleBytes(block, tile, lane), 0, 0x4140) << 4);
+    const __nv_bfloat162 scales =
+        __hmul2(__hmul2(tiny, AsPair(PowerOfTwoPair(120))), AsPair(PowerOfTwoPair(119)));
+    Unpack(block, tile, half, lane, a);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       a[i / 4][i % 4] = AsBits(__hmul2(AsPair(a[i / 4][i % 4]), ForRowOf(i, scales)));

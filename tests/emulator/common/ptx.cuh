@@ -29,10 +29,6 @@ inline void PauseUntil(unsigned) {}
 template <int kLaunched, int kCount>
 void ResizeRegisters() {}
 inline float Exp2(float x) { return exp2f(x); }
-template <unsigned kBits>
-uint32_t RotateByMultiply(uint32_t word) {
-  return word >> kBits | word << (32 - kBits);
-}
 template <unsigned kFirst>
 uint32_t ExtendBytes(uint32_t word) {
   auto extended = [&](int byte) -> uint32_t { return uint16_t(int8_t(word >> 8 * byte)); };
@@ -112,7 +108,7 @@ inline void NamedBarrierSync(unsigned id, unsigned threads) {
 inline bool NamedBarrierAny(unsigned id, unsigned threads, bool vote) {
   return emulator::NamedBarrierSync(id, threads, vote);
 }
-inline void AddRelease(int* counter, int amount) { *counter += amount; }
+inline void IncrementRelease(int* counter) { ++*counter; }
 // Polled in a loop, so the other warps get a turn first.
 inline int LoadAcquire(const int* counter) {
   emulator::Yield();

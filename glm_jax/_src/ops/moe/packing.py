@@ -28,10 +28,10 @@ _NVFP4_VALUES, _FP8_VALUES = 512, 1024
 _FORMATS: dict[int, ExpertFormat] = {576: "nvfp4", 1032: "fp8", 4096: "dense"}
 
 # Where the 8 E2M1 codes of a word keep their two low bits, their third bit and their sign. They are
-# placed so that a rotation and a mask turn two neighbouring columns into two BF16 values.
-_LOW_BITS = np.array([6, 22, 9, 25, 12, 28, 3, 19], np.uint32)
-_THIRD_BIT = np.array([8, 24, 11, 27, 14, 30, 0, 16], np.uint32)
-_SIGN_BIT = np.array([15, 31, 18, 2, 21, 5, 1, 17], np.uint32)
+# placed so that a shift and a mask turn two neighbouring columns into two BF16 values.
+_LOW_BITS = np.array([6, 22, 3, 19, 0, 16, 13, 29], np.uint32)
+_THIRD_BIT = np.array([8, 24, 5, 21, 2, 18, 10, 26], np.uint32)
+_SIGN_BIT = np.array([15, 31, 12, 28, 9, 25, 11, 27], np.uint32)
 
 # The axes of a plain matrix, and those of its blocks.
 _Order = tuple[str, str]
