@@ -5,6 +5,10 @@
 
 #include "common/layer_views.h"
 
+#ifdef GLM_EMULATED
+#include "guards.h"
+#endif
+
 namespace pybind11 {
 class module_;
 }
@@ -32,8 +36,12 @@ bool Register(Entry entry) {
 
 #ifdef GLM_EMULATED
 inline constexpr const char* kCudaPlatform = "cpu";
+template <XLA_FFI_Handler* kHandler>
+inline constexpr XLA_FFI_Handler* kCudaEntry = WithLayerViews<emulator::Guarded<kHandler>>;
 #else
 inline constexpr const char* kCudaPlatform = "CUDA";
+template <XLA_FFI_Handler* kHandler>
+inline constexpr XLA_FFI_Handler* kCudaEntry = WithLayerViews<kHandler>;
 #endif
 
 }  // namespace glm
@@ -43,7 +51,7 @@ inline constexpr const char* kCudaPlatform = "CUDA";
       ::glm::Register(::glm::Handler{name, "cpu", ::glm::WithLayerViews<symbol>})
 #define GLM_REGISTER_CUDA_HANDLER(name, symbol) \
   static const bool registered_##symbol =       \
-      ::glm::Register(::glm::Handler{name, ::glm::kCudaPlatform, ::glm::WithLayerViews<symbol>})
+      ::glm::Register(::glm::Handler{name, ::glm::kCudaPlatform, ::glm::kCudaEntry<symbol>})
 // `function` is a `void(pybind11::module_&)` that defines classes or functions on the module.
 #define GLM_REGISTER_BINDINGS(function) \
   static const bool registered_##function = ::glm::Register<::glm::Binder>(function)

@@ -4,9 +4,12 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <deque>
 #include <map>
 #include <memory>
 #include <vector>
+
+#include "guards.h"
 
 // Saves the x86-64 callee-saved registers on this stack and resumes another. swapcontext() would
 // cost a system call each time.
@@ -47,7 +50,7 @@ struct Warp {
 struct Block {
   unsigned live = 0;
   Barrier barrier, named[16];
-  std::vector<uint4> shared;
+  char* shared;
 };
 
 struct Copy {
@@ -117,8 +120,9 @@ struct KeepSubnormals {
   ~KeepSubnormals() { _mm_setcsr(saved); }
 };
 
-bool RunCluster(Place place, size_t shared_bytes, unsigned size, char* stacks,
-                const std::function<void()>& kernel) {
+bool RunCluster(Place place, const std::deque<GuardedMemory>& shared, size_t shared_bytes,
+                char* stacks, const std::function<void()>& kernel) {
+  const unsigned size = shared.size();
   const dim3 shape = place.block_size;
   const unsigned per_block = shape.x * shape.y * shape.z, warps_per_block = (per_block + 31) / 32;
   Cluster state{&kernel, std::vector<Block>(size), size * per_block};
@@ -127,7 +131,8 @@ bool RunCluster(Place place, size_t shared_bytes, unsigned size, char* stacks,
   for (unsigned rank = 0; rank < size; ++rank, ++place.block_index.x) {
     Block& block = state.blocks[rank];
     block.live = per_block;
-    block.shared.assign(shared_bytes / 16 + 1, {~0u, ~0u, ~0u, ~0u});  // NaN in every type
+    block.shared = shared[rank].data();
+    std::memset(block.shared, ~0, shared_bytes);  // NaN in every type
     for (unsigned i = 0; i < per_block; ++i) {
       Thread& thread = threads[rank * per_block + i];
       place.thread_index = {i % shape.x, i / shape.x % shape.y, i / shape.x / shape.y};
@@ -169,11 +174,13 @@ bool RunGrid(dim3 grid, dim3 block, size_t shared_bytes, unsigned cluster_size,
   const KeepSubnormals keep;
   const size_t threads = size_t(cluster_size) * block.x * block.y * block.z;
   std::unique_ptr<char[]> stacks(new char[threads * kStackBytes]);
+  std::deque<GuardedMemory> shared;
+  while (shared.size() < cluster_size) shared.emplace_back(shared_bytes);
   for (unsigned z = 0; z < grid.z; ++z) {
     for (unsigned y = 0; y < grid.y; ++y) {
       for (unsigned x = 0; x < grid.x; x += cluster_size) {
         const Place place{{}, {x, y, z}, block, grid};
-        if (!RunCluster(place, shared_bytes, cluster_size, stacks.get(), kernel)) return false;
+        if (!RunCluster(place, shared, shared_bytes, stacks.get(), kernel)) return false;
       }
     }
   }
@@ -182,9 +189,7 @@ bool RunGrid(dim3 grid, dim3 block, size_t shared_bytes, unsigned cluster_size,
 
 const Place& Here() { return Me().place; }
 
-char* DynamicShared(unsigned rank) {
-  return reinterpret_cast<char*>(cluster->blocks.at(rank).shared.data());
-}
+char* DynamicShared(unsigned rank) { return cluster->blocks.at(rank).shared; }
 
 int SyncBlock(bool vote) {
   Block& block = *Me().block;

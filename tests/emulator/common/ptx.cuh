@@ -41,6 +41,8 @@ inline uint4 LoadStreaming(const void* address) {
 }
 inline void PrefetchL2Bulk(const void* address, uint32_t bytes) {
   if (uintptr_t(address) % 16 || bytes % 16) std::abort();
+  // Really read, so that the guards see it.
+  for (uint32_t at = 0; at < bytes; at += 16) static_cast<const volatile char*>(address)[at];
 }
 inline void CopyAsync16(void* shared, const void* global, bool valid = true) {
   emulator::QueueCopy(shared, global, 16, valid);

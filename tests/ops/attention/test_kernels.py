@@ -190,16 +190,17 @@ def test_two_ranks_that_split_the_tokens_select_and_attend_as_one_does(head_tile
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("config", "count"),
-    [*(pytest.param(SMALL, n, marks=pytest.mark.emulated) for n in (3, 34)), (REAL_RANK, 28)],
+    [*(pytest.param(SMALL, n, marks=pytest.mark.emulated) for n in (3, 34, 68)), (REAL_RANK, 28)],
 )
 @pytest.mark.parametrize("has_indexer", [False, True])
 def test_fp8_projections_match_the_reference_on_the_same_weights(config, count, has_indexer):
     """Both skip the indexer, whose rows come last in `query_up`."""
-    runs, table = [(0, 20, count)], shuffled_page_table(1, 1)
+    runs, table = [(0, 20, count)], shuffled_page_table(1, 2)
     tokens, before = token_batch(runs, table), cache_before(config, runs, table, "bfloat16")
     x = np.random.default_rng(1).standard_normal((count, config.hidden_size)).astype(jnp.bfloat16)
     positions = np.arange(config.index_topk)
-    seen = np.where(positions <= tokens.positions[:, None], 64 * table[0, 0] + positions, -1)
+    rows = slot_mapping_of(table, 0, positions % 128)
+    seen = np.where(positions <= tokens.positions[:, None], rows, -1)
     layer = layer_of(config, has_indexer, in_fp8=True)
     assert layer.weights.query_up.dtype == np.uint8
     actual, expected = (
