@@ -1,36 +1,11 @@
 """In BF16 the engine errs less than twice as much as transformers does."""
 
-import numpy as np
 import pytest
 
-from tests.support import parity
-from tests.support.checkpoints import TINY
+from tests.support.parity import error_ratios
 from tests.support.references import load_case, reverse_top_k, write_case
 
 CACHES = pytest.mark.parametrize("cache", ["bfloat16", "fp8"])
-
-
-def error_ratios(folder, stored, cache, *, decode, **options):
-    tokens, greedy = stored["tokens"], stored["greedy"]
-    positions = np.arange(len(greedy))
-    # The token at position p is predicted from p others, so up to index_topk all are selected.
-    beyond = positions > TINY["index_topk"]
-    below = ~beyond & (positions > 0)
-
-    def ratio(actual, where):
-        results = (actual, stored[cache], stored["float32"])
-        return parity.error_ratio(*(x[: len(actual), where] for x in results))
-
-    options |= {"dtype": "bfloat16", "kv_cache_dtype": cache, "moe_finalize": "fused"}
-    with parity.open_llm(folder, tensor_parallel_size=4, **options) as llm:
-        prompt = np.array([parity.prompt_logprobs(llm, row) for row in tokens])
-        ratios = {"prompt, below": ratio(prompt, below), "prompt, beyond": ratio(prompt, beyond)}
-        if decode:
-            decoded = np.array([parity.decode_logprobs(llm, row, greedy) for row in tokens[:4]])
-            ratios["decode, below"] = ratio(decoded, below & greedy)
-            ratios["decode, beyond"] = ratio(decoded, beyond & greedy)
-    print(cache, ratios)
-    return ratios
 
 
 @CACHES

@@ -1,6 +1,7 @@
 """Runs an engine along a stored sequence, and judges its log-probabilities."""
 
 import contextlib
+import json
 
 import numpy as np
 
@@ -58,6 +59,30 @@ def error_ratio(actual, yardstick, exact):
     """Our median error, in units of transformers' own at the same precision. The bound is 2."""
     assert np.isfinite(yardstick).all() and not np.isnan(actual).any()
     return float(np.median(np.abs(actual - exact)) / np.median(np.abs(yardstick - exact)))
+
+
+def error_ratios(folder, stored, cache, *, decode, ranks=4, **options):
+    """`error_ratio` of a BF16 engine in each part of the stored sequences."""
+    tokens, greedy = stored["tokens"], stored["greedy"]
+    positions = np.arange(len(greedy))
+    # The token at position p is predicted from p others, so up to index_topk all are selected.
+    beyond = positions > json.loads((folder / "config.json").read_text())["index_topk"]
+    below = ~beyond & (positions > 0)
+
+    def ratio(actual, where):
+        results = (actual, stored[cache], stored["float32"])
+        return error_ratio(*(x[: len(actual), where] for x in results))
+
+    options |= {"dtype": "bfloat16", "kv_cache_dtype": cache, "moe_finalize": "fused"}
+    with open_llm(folder, tensor_parallel_size=ranks, **options) as llm:
+        prompt = np.array([prompt_logprobs(llm, row) for row in tokens])
+        ratios = {"prompt, below": ratio(prompt, below), "prompt, beyond": ratio(prompt, beyond)}
+        if decode:
+            decoded = np.array([decode_logprobs(llm, row, greedy) for row in tokens[:4]])
+            ratios["decode, below"] = ratio(decoded, below & greedy)
+            ratios["decode, beyond"] = ratio(decoded, beyond & greedy)
+    print(cache, ratios)
+    return ratios
 
 
 def deferred_calls(llm):

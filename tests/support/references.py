@@ -57,6 +57,8 @@ _TWO_LAYERS = {"num_hidden_layers": 2}
 _ALL_FULL = {**_TWO_LAYERS, "indexer_types": None, "index_topk_freq": None}
 _OPTIONS = {"fp8-block": _ALL_FULL, "fp8-tensor": _ALL_FULL}
 _LONG = {**KERNEL_SIZES, **_TWO_LAYERS, "num_attention_heads": 2, "index_topk": 2048}
+# A selection is two of the attention kernel's tiles.
+_KERNELS = {**KERNEL_SIZES, **_TWO_LAYERS, "num_attention_heads": 4, "index_topk": 80}
 
 CASES = {
     **{
@@ -65,6 +67,10 @@ CASES = {
     },
     "gradients": Case("bf16", _TWO_LAYERS, (192,), extras=("gradients",)),
     "bound": Case("modelopt-nvfp4", {}, (8, 24, 64, 32), 8, ("bfloat16", "fp8")),
+    **{
+        f"kernels-{recipe}": Case(recipe, _KERNELS, (48, 24, 96, 24), 1, ("bfloat16", "fp8"))
+        for recipe in ("modelopt-nvfp4", "fp8-block")
+    },
     "long": Case(
         "modelopt-nvfp4", {**_LONG, "mtp": True, "edit": sharpen_attention}, (2040, 20, 120, 20)
     ),
