@@ -66,6 +66,23 @@ def test_past_reasoning_renders_alike_under_either_name_or_inline(template, toke
     assert "<think>add them</think>9" in tokenizer.decode(first.token_ids)
 
 
+def test_a_past_call_renders_alike_in_the_older_form(template, tokenizer):
+    function = {"name": "weather", "arguments": '{"city": "Oslo"}'}
+    forms = {"function": {"function_call": function}, "tool": {"tool_calls": [function]}}
+    older, newer = (
+        template.encode([*HI, {"role": "assistant", **call}, {"role": role, "content": "Snow"}])
+        for role, call in forms.items()
+    )
+    assert older.token_ids == newer.token_ids and "Oslo" in tokenizer.decode(older.token_ids)
+
+
+@pytest.mark.parametrize("empty", [None, {}, {"name": "", "arguments": ""}])
+def test_an_empty_call_in_the_older_form_is_none(template, empty):
+    reply = {"role": "assistant", "content": "Hello"}
+    with_call = template.encode([*HI, reply | {"function_call": empty}, *HI])
+    assert with_call.token_ids == template.encode([*HI, reply, *HI]).token_ids
+
+
 def test_start_state_comes_from_the_prompt(template):
     assert template.encode(HI).starts_in_reasoning
     assert not template.encode(HI, template_kwargs={"enable_thinking": False}).starts_in_reasoning

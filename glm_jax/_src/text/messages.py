@@ -176,6 +176,9 @@ def _assistant_fields(
         fields["tool_calls"] = [
             _tool_call(call, f"{where}.tool_calls[{i}]", size) for i, call in enumerate(calls)
         ]
+    elif isinstance(call := message.get("function_call"), Mapping) and call.get("name"):
+        # OpenAI's older form. One without a name is a client's placeholder for none.
+        fields["tool_calls"] = [_tool_call(call, f"{where}.function_call", size)]
     return fields
 
 
