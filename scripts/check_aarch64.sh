@@ -43,7 +43,10 @@ rm -rf "$work/packages/glm_jax"
 cp -r glm_jax "$work/packages"
 "$cmake" --install "$work/build" --prefix "$work/packages"
 
-JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=4 "$work/python" - <<'PYTHON'
+# On one core: across two, qemu lets a load-acquire pass a store-release, which Arm forbids, and a
+# thread can then miss its wake-up.
+core=$(awk -F'[\t,-]' '/^Cpus_allowed_list/ { print $2 }' /proc/self/status)
+JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=4 taskset -c "$core" "$work/python" - <<'PYTHON'
 import platform
 
 import jax
