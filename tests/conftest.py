@@ -1,4 +1,4 @@
-"""Eight virtual CPU devices, a compile cache, and the `gpu` marker."""
+"""Eight virtual CPU devices, a compile cache, and the markers that skip tests."""
 
 import importlib.util
 import os
@@ -38,10 +38,10 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("slow"):
         pytest.skip("needs --slow")
-    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
-        can_emulate = item.get_closest_marker("emulated") and native.is_emulated()
-        if not can_emulate:
-            pytest.skip("needs a GPU")
+    gpu, emulated = item.get_closest_marker("gpu"), item.get_closest_marker("emulated")
+    can_run = (gpu and jax.default_backend() == "gpu") or (emulated and native.is_emulated())
+    if (gpu or emulated) and not can_run:
+        pytest.skip("needs a GPU" if gpu else "needs the emulator build")
 
 
 @pytest.fixture

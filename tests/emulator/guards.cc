@@ -62,11 +62,11 @@ XLA_FFI_Error* RunGuarded(XLA_FFI_Handler* handler, XLA_FFI_CallFrame* frame) {
     return *static_cast<XLA_FFI_Buffer*>(i < operands ? frame->args.args[i]
                                                       : frame->rets.rets[i - operands]);
   };
-  // By address and size, so that an operand that is updated in place shares its result's copy.
   struct Copy : GuardedMemory {
     using GuardedMemory::GuardedMemory;
     bool is_result = false;
   };
+  // By address and size, so that an operand that is updated in place shares its result's copy.
   std::map<std::pair<void*, size_t>, Copy> copies;
   std::vector<XLA_FFI_Buffer> views(count);
   std::vector<void*> buffers(count);

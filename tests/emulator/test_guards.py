@@ -7,12 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from glm_jax._src.ops import native
-
-pytestmark = [
-    pytest.mark.emulated,
-    pytest.mark.skipif(not native.is_emulated(), reason="needs the emulator build"),
-]
+pytestmark = pytest.mark.emulated
 
 # Selects one position for each of 8 tokens. The handler trusts the lengths that are given here.
 SELECT = """

@@ -1,6 +1,6 @@
 """The engine keeps the BF16 bound on the portable CUDA kernels, as the emulator runs them.
 
-This is the path from a checkpoint's bytes through packing and every kernel, checked without a GPU.
+This is the path from a checkpoint's bytes through packing and the kernels, checked without a GPU.
 """
 
 import jax
@@ -11,10 +11,7 @@ from glm_jax._src.ops.kernels import PORTABLE
 from tests.support.parity import error_ratios
 from tests.support.references import load_case, reverse_top_k, write_case
 
-pytestmark = [
-    pytest.mark.emulated,
-    pytest.mark.skipif(not native.is_emulated(), reason="needs the emulator build"),
-]
+pytestmark = pytest.mark.emulated
 
 
 @pytest.fixture(autouse=True)
