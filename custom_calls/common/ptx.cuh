@@ -230,8 +230,8 @@ __device__ __forceinline__ bool NamedBarrierAny(unsigned id, unsigned threads, b
 
 // A counter in global memory that publishes earlier writes to other blocks.
 
-__device__ __forceinline__ void IncrementRelease(int* counter) {
-  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+__device__ __forceinline__ void AddRelease(int* counter, int amount) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
 }
 
 __device__ __forceinline__ int LoadAcquire(const int* counter) {

@@ -87,7 +87,7 @@ __device__ __forceinline__ void StoreActivations(const Task& task, int consumer,
     }
   }
   __syncwarp();
-  if (threadIdx.x % 32 == 0) IncrementRelease(task.stored);
+  if (threadIdx.x % 32 == 0) AddRelease(task.stored, 1);
 }
 
 // A warp holds only 32 bytes of a row. So rows pass through `staging`, and leave as whole lines.

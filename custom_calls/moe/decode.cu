@@ -105,13 +105,13 @@ __global__ __maxnreg__(72) void DecodeKernel(const __grid_constant__ DecodeArgs 
 cudaError_t LaunchDecode(DecodeArgs args, int sms, cudaStream_t stream) {
   // Down items for each block that are claimed singly: as long as one of the shared expert's takes.
   constexpr int kLateItems = 4;
+  // About as long as a tall item on every SM. It sets the order of sums, so no GPU has its own.
+  constexpr int kFlatItems = 512;
   const Sizes& sizes = args.problem.sizes;
   args.top_k = Divisor(sizes.top_k);
   args.shared_groups = Divisor(2 * args.shared.width / kBlock);
-  // Tall items read their tokens a quarter as often, but a small step has too few of them.
-  args.tall_gate_up = sizes.tokens > 32;
-  args.routed_groups =
-      Divisor(CeilDiv(2 * args.problem.routed.width / kBlock, args.tall_gate_up ? kParts : 1));
+  args.routed_groups = Divisor(2 * args.problem.routed.width / kBlock);
+  args.tall_groups = Divisor(CeilDiv(args.routed_groups.value, kParts));
   args.down_groups = Divisor(CeilDiv(sizes.hidden, kParts * kBlock));
   args.down_bundles = Divisor(CeilDiv(args.down_groups.value, kBundle));
   const bool in_fp8 = args.shared.format == Format::kFp8;
@@ -121,7 +121,8 @@ cudaError_t LaunchDecode(DecodeArgs args, int sms, cudaStream_t stream) {
   const int tiles = std::min(sizes.experts, sizes.tokens * sizes.top_k) + sizes.tokens / 8 + 1;
   const int groups = std::max(args.routed_groups.value, args.down_groups.value);
   const int blocks = std::min(sms, tiles * groups);
-  args.late_tiles = CeilDiv(kLateItems * blocks, args.down_groups.value);
+  args.late_gate_up_tiles = CeilDiv(kFlatItems, args.routed_groups.value);
+  args.late_down_tiles = CeilDiv(kLateItems * blocks, args.down_groups.value);
   LaunchShape shape{dim3(blocks), 32 * kWarps, sizeof(Shared)};
   // A multiprocessor keeps its split of L1 and shared memory for as long as kernels overlap on it.
   shape.overlap = shape.leave_shared = true;

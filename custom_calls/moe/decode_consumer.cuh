@@ -14,7 +14,7 @@ using Sums = float[Geometry<F>::kTokenTiles][4];
 // For tiles of over two tokens, where scaling each weight is cheaper than more MMAs.
 struct DequantizedNvfp4 : Nvfp4 {
   static __device__ void Unpack(const char* block, int tile, int half, int lane, Fragments& a) {
-    Dequantize(block, tile, half, lane, a);
+    Dequantize</*kStaysTiny=*/true>(block, tile, half, lane, a);
   }
 };
 
@@ -30,9 +30,7 @@ class Accumulator {
   __device__ Accumulator(int tile, int rows) : tile_(tile), rows_(rows) {}
 
   // Where the lane's columns of its first token start.
-  __device__ int TokenOffset() const {
-    return lane_ / 4 % (kByRun ? 2 : 8) * kStride + lane_ % 4 * 32;
-  }
+  __device__ int TokenOffset() const { return token_ * kStride + lane_ % 4 * 32; }
 
   // Calls that may overlap in time should differ in `turn`, which must be a constant.
   __device__ void Add(const char* block, const char* tokens, int turn) {
@@ -45,8 +43,9 @@ class Accumulator {
       if (j > 0 && 8 * j >= rows_) continue;
       const uint4* token = reinterpret_cast<const uint4*>(tokens + 8 * j * kStride);
       uint4(&x)[2] = x_[(turn * kTokenTiles + j) % kBuffers];
-      // Slots past the last row reach only sums that are never stored. Zeros there save power.
-      if (kByRun ? lane_ % 4 == lane_ / 8 : !kDequantizes || lane_ / 4 < rows_)
+      // Slots past the last row reach only sums that are never stored. Zeros there save power,
+      // where the test for them is free.
+      if (kByRun ? lane_ % 4 == lane_ / 8 : !kDequantizes || token_ < rows_)
         x[0] = token[0], x[1] = token[1];
       float unscaled[4] = {};
 #pragma unroll
@@ -70,7 +69,7 @@ class Accumulator {
         sum += __shfl_xor_sync(~0u, sum, 1);
         sum += __shfl_xor_sync(~0u, sum, 2);
       } else if constexpr (kDequantizes) {
-        sum = (sum + sums_[1][i]) * (F::kDequantizedScale / F::kUnpackedScale / F::kTokenScale);
+        sum = (sum + sums_[1][i]) * 0x1p-7f;
       }
       out[i / 4][i % 4] = sum;
     }
@@ -82,7 +81,7 @@ class Accumulator {
   static constexpr int kTokenTiles = Geometry<F>::kTokenTiles;
   static constexpr int kStride = Geometry<F>::kTokenStride, kBuffers = 2;
 
-  const int lane_ = threadIdx.x % 32, tile_, rows_;
+  const int lane_ = threadIdx.x % 32, token_ = lane_ / 4 % (kByRun ? 2 : 8), tile_, rows_;
   // A lane that loads no token keeps these zeros.
   uint4 x_[kBuffers][2] = {};
   // Sums that need no scaling stay in the MMAs, as two chains.

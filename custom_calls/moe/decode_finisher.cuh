@@ -70,7 +70,7 @@ __device__ __forceinline__ void FinishItems(const DecodeArgs& args, Shared& shar
     // The release covers every lane's stores.
     __syncwarp();
     if (!item.is_down && lane == 0) {
-      IncrementRelease(args.problem.scratch + kFirstTileCounter + item.counter);
+      AddRelease(args.problem.scratch + kFirstTileCounter + item.counter, item.parts);
     }
     __syncwarp();
   });

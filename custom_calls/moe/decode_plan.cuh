@@ -25,10 +25,10 @@ struct DecodeArgs {
   Upcoming upcoming;
   Divisor top_k{};
   // Claims for each tile, in the scheduler's phases.
-  Divisor shared_groups{}, routed_groups{}, down_groups{}, down_bundles{};
-  int shared_tiles = 0, late_tiles = 0;
-  // Whether the routed experts' gate-and-up items are tall, as all down items are.
-  bool tall_gate_up = false;
+  Divisor shared_groups{}, tall_groups{}, routed_groups{}, down_groups{}, down_bundles{};
+  int shared_tiles = 0;
+  // The last routed tiles, which go in small claims.
+  int late_gate_up_tiles = 0, late_down_tiles = 0;
 };
 
 // Consecutive rows that go through one expert together.

@@ -45,11 +45,11 @@ class ReadyTiles {
   __device__ void WaitFor(const DecodeArgs& args, int counter) {
     if (unsigned(counter - first_) < count_) return;
     const int mine = counter + threadIdx.x % 32;
-    const int items = (mine < args.shared_tiles ? args.shared_groups : args.routed_groups).value;
+    const int parts = (mine < args.shared_tiles ? args.shared_groups : args.routed_groups).value;
     const int* stored = args.problem.scratch + kFirstTileCounter + mine;
     unsigned busy;
     do {
-      busy = __ballot_sync(~0u, LoadAcquire(stored) != items);
+      busy = __ballot_sync(~0u, LoadAcquire(stored) != parts);
     } while (busy & 1);
     first_ = counter, count_ = busy ? __ffs(busy) - 1 : 32;
     __syncwarp();

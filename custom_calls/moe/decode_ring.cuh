@@ -6,7 +6,7 @@
 
 namespace glm::moe {
 
-// A stage has four parts. Those of a tall item are 4 x 64 rows, and those of another follow one
+// A stage has four parts. Those of a tall item are 4 x 64 rows, and those of a flat one follow one
 // another along K. A consumer warp takes one of the four tiles of a part's blocks.
 inline constexpr int kParts = 4, kBlockTiles = 4;
 inline constexpr int kConsumerWarps = kParts * kBlockTiles;
@@ -71,7 +71,8 @@ struct Shared {
   Plan plan;
 };
 
-// Scratch holds the next claim, then on other cache lines each tile's finished gate-and-up items.
+// Scratch holds the next claim, then on other cache lines each tile's finished parts of gate and
+// up.
 inline constexpr int kFirstTileCounter = 64;
 static_assert(kFirstTileCounter + kMaxDecodeTiles + 64 <= kCounterWords);
 

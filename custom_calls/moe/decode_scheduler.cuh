@@ -9,10 +9,11 @@ namespace glm::moe {
 // Claims are numbered in this order:
 //
 // 1. Gate and up of the shared expert, whose items are the longest.
-// 2. Gate and up of the routed experts.
-// 3. Down of the early routed tiles, in bundles, since one item is too short to hide a claim.
-// 4. Down of the shared expert.
-// 5. Down of the late routed tiles, an item a claim, so that all blocks end together.
+// 2. Gate and up of the early routed tiles, as tall items, which read tokens a quarter as often.
+// 3. Gate and up of the late ones, of which a small step has no others, as flat items.
+// 4. Down of the early routed tiles, in bundles, since one item is too short to hide a claim.
+// 5. Down of the shared expert.
+// 6. Down of the late routed tiles, an item a claim, so that all blocks end together.
 template <typename Layer>
 class Scheduler {
  public:
@@ -23,17 +24,21 @@ class Scheduler {
     using SharedExpert = typename Layer::SharedExpert;
     Claim();
     index_ = __shfl_sync(~0u, claimed_, 0);
-    RunPhase<SharedExpert, true, false>(0, args_.shared_tiles, args_.shared_groups);
+    RunPhase<SharedExpert, true, kFlatGateUp>(0, args_.shared_tiles, args_.shared_groups);
     WaitForPhase(&shared_.planned, 0);
-    const int tiles = shared_.plan.tile_count, early = max(tiles - args_.late_tiles, 0);
-    RunPhase<Routed, false, false>(0, tiles, args_.routed_groups);
-    RunPhase<Routed, false, true, kBundle>(0, early, args_.down_bundles);
-    RunPhase<SharedExpert, true, true>(0, args_.shared_tiles, args_.down_groups);
-    RunPhase<Routed, false, true>(early, tiles, args_.down_groups);
+    const int tiles = shared_.plan.tile_count, tall = max(tiles - args_.late_gate_up_tiles, 0);
+    RunPhase<Routed, false, kTallGateUp>(0, tall, args_.tall_groups);
+    RunPhase<Routed, false, kFlatGateUp>(tall, tiles, args_.routed_groups);
+    const int bundled = max(tiles - args_.late_down_tiles, 0);
+    RunPhase<Routed, false, kDown, kBundle>(0, bundled, args_.down_bundles);
+    RunPhase<SharedExpert, true, kDown>(0, args_.shared_tiles, args_.down_groups);
+    RunPhase<Routed, false, kDown>(bundled, tiles, args_.down_groups);
     Announce({}, 1);
   }
 
  private:
+  enum Kind { kFlatGateUp, kTallGateUp, kDown };
+
   // Late, so that no block sits on a long item while another has none.
   static constexpr int kClaimAheadSteps = 2;
 
@@ -46,24 +51,24 @@ class Scheduler {
   }
 
   // Announces claims until one lies beyond this phase. Lane i describes a claim's item i.
-  template <typename Weights, bool kShared, bool kDown, int kItems = 1>
+  template <typename Weights, bool kShared, Kind kKind, int kItems = 1>
   __device__ void RunPhase(int first_tile, int end_tile, const Divisor& claims_a_tile) {
     using G = Geometry<Weights>;
-    const bool is_tall = kDown || (!kShared && args_.tall_gate_up);
-    const int item_blocks = is_tall ? kParts : 1;
+    constexpr bool kIsDown = kKind == kDown, kIsTall = kKind != kFlatGateUp;
+    constexpr int kItemBlocks = kIsTall ? kParts : 1;
     const Sizes& sizes = args_.problem.sizes;
     const int width = kShared ? args_.shared.width : args_.problem.routed.width;
-    const int n_blocks = (kDown ? sizes.hidden : 2 * width) / kBlock;
+    const int n_blocks = (kIsDown ? sizes.hidden : 2 * width) / kBlock;
     Item item;
-    item.is_shared = kShared, item.is_down = kDown, item.is_tall = is_tall;
-    item.k_blocks = (kDown ? width : sizes.hidden) / kBlock;
-    item.steps = CeilDiv(item.k_blocks, G::StepBlocks(is_tall));
+    item.is_shared = kShared, item.is_down = kIsDown, item.is_tall = kIsTall;
+    item.k_blocks = (kIsDown ? width : sizes.hidden) / kBlock;
+    item.steps = CeilDiv(item.k_blocks, G::StepBlocks(kIsTall));
     item.claim_step = lane_ == 0 ? max(item.steps - kClaimAheadSteps, 0) : -1;
 
     const int claims = (end_tile - first_tile) * claims_a_tile.value;
     for (; index_ < claims; index_ = __shfl_sync(~0u, claimed_, 0) - phase_start_) {
       const int quotient = claims_a_tile.Divide(index_), tile = first_tile + quotient;
-      const int first = (index_ - quotient * claims_a_tile.value) * kItems * item_blocks;
+      const int first = (index_ - quotient * claims_a_tile.value) * kItems * kItemBlocks;
       if constexpr (kShared) {
         const int row = tile * G::kTileRows;
         item.tile = {uint16_t(row), 0, uint8_t(min(sizes.tokens - row, G::kTileRows))};
@@ -71,9 +76,9 @@ class Scheduler {
         item.tile = shared_.plan.tiles[tile];
       }
       item.counter = kShared ? tile : args_.shared_tiles + tile;
-      item.first_n_block = first + lane_ * item_blocks;
-      item.parts = min(n_blocks - item.first_n_block, item_blocks);
-      Announce(item, kItems == 1 ? 1 : min(CeilDiv(n_blocks - first, item_blocks), kItems));
+      item.first_n_block = first + lane_ * kItemBlocks;
+      item.parts = min(n_blocks - item.first_n_block, kItemBlocks);
+      Announce(item, kItems == 1 ? 1 : min(CeilDiv(n_blocks - first, kItemBlocks), kItems));
       WaitForPhase(&shared_.wanted, wanted_.parity);
       wanted_.Advance();
       Claim();

@@ -39,12 +39,13 @@ struct Nvfp4 {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const uint32_t word = half ? (row ? codes.w : codes.z) : (row ? codes.y : codes.x);
+      // Masks and rotations share the busiest unit, while a left shift runs on the multiplier.
+      const uint32_t rotated = __funnelshift_l(word, word, 6);
       a[0][row] = word & kPlaces;
       a[0][2 + row] = word << 3 & kPlaces;
-      a[1][row] = word << 6 & kPlaces;
-      // No one shift places the bits that are left, so a multiply makes three shifted copies of
-      // them.
-      a[1][2 + row] = (word >> 7 & 0x00d800d8) * (1u | 1u << 5 | 1u << 11) & kPlaces;
+      a[1][row] = rotated & kPlaces;
+      // No one shift places the bits that are left, so a multiply makes three shifted copies.
+      a[1][2 + row] = (rotated & 0x001b001b) * (1u << 3 | 1u << 8 | 1u << 14) & kPlaces;
     }
   }
 
@@ -53,13 +54,15 @@ struct Nvfp4 {
     return __half22float2(__nv_cvt_fp8x2_to_halfraw2(ScaleBytes(block, tile, lane), __NV_E4M3));
   }
 
-  // Exact: a code times a scale has at most 6 significant bits.
+  // Exact: a code times a scale has at most 6 significant bits. With `kStaysTiny` that still holds,
+  // and the result is 2^7 times what `Unpack` and `Scales` give together.
+  template <bool kStaysTiny = false>
   static __device__ __forceinline__ void Dequantize(const char* block, int tile, int half, int lane,
                                                     Fragments& a) {
     // A scale's bits, moved like a code's, are 2^-120 of it. Two steps leave it at 2^119.
-    const __nv_bfloat162 tiny = AsPair(__byte_perm(ScaleBytes(block, tile, lane), 0, 0x4140) << 4);
-    const __nv_bfloat162 scales =
-        __hmul2(__hmul2(tiny, AsPair(PowerOfTwoPair(120))), AsPair(PowerOfTwoPair(119)));
+    __nv_bfloat162 scales = AsPair(__byte_perm(ScaleBytes(block, tile, lane), 0, 0x4140) << 4);
+    scales = __hmul2(scales, AsPair(PowerOfTwoPair(127)));
+    if (!kStaysTiny) scales = __hmul2(scales, AsPair(PowerOfTwoPair(112)));
     Unpack(block, tile, half, lane, a);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {

@@ -110,7 +110,7 @@ inline void NamedBarrierSync(unsigned id, unsigned threads) {
 inline bool NamedBarrierAny(unsigned id, unsigned threads, bool vote) {
   return emulator::NamedBarrierSync(id, threads, vote);
 }
-inline void IncrementRelease(int* counter) { ++*counter; }
+inline void AddRelease(int* counter, int amount) { *counter += amount; }
 // Polled in a loop, so the other warps get a turn first.
 inline int LoadAcquire(const int* counter) {
   emulator::Yield();

@@ -114,8 +114,8 @@ def test_packing_changes_no_weight():
     [
         emulated("nvfp4", 1, 4, 2, 1088, 64),  # a second stage with one block in it
         emulated("nvfp4", 35, 3, 2, 64, 320),  # several tiles an expert
-        emulated("nvfp4", 36, 16, 2, 320, 320),  # tall items, of which a tile's last is short
-        emulated("fp8", 36, 8, 2, 192, 256),
+        emulated("nvfp4", 24, 128, 4, 320, 320),  # tall items, of which a tile's last is short
+        emulated("fp8", 16, 64, 4, 192, 512),
         emulated("fp8", 20, 2, 2, 320, 64),
         emulated("dense", 35, 2, 2, 320, 64),
         emulated("nvfp4", 130, 3, 1, 320, 64),  # the grouped GEMM from here

@@ -29,9 +29,9 @@ _FORMATS: dict[int, ExpertFormat] = {576: "nvfp4", 1032: "fp8", 4096: "dense"}
 
 # Where the 8 E2M1 codes of a word keep their two low bits, their third bit and their sign. They are
 # placed so that a shift and a mask turn two neighbouring columns into two BF16 values.
-_LOW_BITS = np.array([6, 22, 3, 19, 0, 16, 13, 29], np.uint32)
-_THIRD_BIT = np.array([8, 24, 5, 21, 2, 18, 10, 26], np.uint32)
-_SIGN_BIT = np.array([15, 31, 12, 28, 9, 25, 11, 27], np.uint32)
+_LOW_BITS = np.array([6, 22, 3, 19, 0, 16, 29, 13], np.uint32)
+_THIRD_BIT = np.array([8, 24, 5, 21, 2, 18, 26, 10], np.uint32)
+_SIGN_BIT = np.array([15, 31, 12, 28, 9, 25, 27, 11], np.uint32)
 
 # The axes of a plain matrix, and those of its blocks.
 _Order = tuple[str, str]
