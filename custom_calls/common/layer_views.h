@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "xla/ffi/api/ffi.h"
+#include "common/call_frame.h"
 
 namespace glm {
 
@@ -22,24 +22,14 @@ XLA_FFI_Error* WithLayerViews(XLA_FFI_CallFrame* frame) {
   }
   const auto* layers =
       static_cast<const int32_t*>(static_cast<XLA_FFI_Array*>(frame->attrs.attrs[last])->data);
-  const int64_t operands = frame->args.size, count = operands + frame->rets.size;
-  std::vector<XLA_FFI_Buffer> views(count);
-  std::vector<void*> buffers(count);
-  for (int64_t i = 0; i < count; ++i) {
-    buffers[i] = i < operands ? frame->args.args[i] : frame->rets.rets[i - operands];
+  std::vector<XLA_FFI_Buffer> views = BuffersOf(*frame);
+  for (size_t i = 0; i < views.size(); ++i) {
     if (layers[i] < 0) continue;
-    XLA_FFI_Buffer& view = views[i] = *static_cast<XLA_FFI_Buffer*>(buffers[i]);
+    XLA_FFI_Buffer& view = views[i];
     --view.rank, ++view.dims;
     view.data = static_cast<char*>(view.data) + layers[i] * xla::ffi::AnyBuffer(&view).size_bytes();
-    buffers[i] = &view;
   }
-  XLA_FFI_CallFrame viewed = *frame;
-  viewed.args.args = buffers.data();
-  viewed.rets.rets = buffers.data() + operands;
-  viewed.attrs.size = last;
-  XLA_FFI_Error* const error = kHandler(&viewed);
-  frame->future = viewed.future;
-  return error;
+  return CallWith(kHandler, frame, views, last);
 }
 
 }  // namespace glm

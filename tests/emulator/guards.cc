@@ -10,7 +10,7 @@
 #include <map>
 #include <vector>
 
-#include "xla/ffi/api/ffi.h"
+#include "common/call_frame.h"
 
 namespace glm::emulator {
 namespace {
@@ -57,37 +57,29 @@ void GuardedMemory::MakeReadOnly() {
 }
 
 XLA_FFI_Error* RunGuarded(XLA_FFI_Handler* handler, XLA_FFI_CallFrame* frame) {
-  const int64_t operands = frame->args.size, count = operands + frame->rets.size;
-  const auto original = [&](int64_t i) -> XLA_FFI_Buffer& {
-    return *static_cast<XLA_FFI_Buffer*>(i < operands ? frame->args.args[i]
-                                                      : frame->rets.rets[i - operands]);
-  };
+  const std::vector<XLA_FFI_Buffer> originals = BuffersOf(*frame);
+  const int64_t operands = frame->args.size, count = originals.size();
   struct Copy : GuardedMemory {
     using GuardedMemory::GuardedMemory;
     bool is_result = false;
   };
   // By address and size, so that an operand that is updated in place shares its result's copy.
   std::map<std::pair<void*, size_t>, Copy> copies;
-  std::vector<XLA_FFI_Buffer> views(count);
-  std::vector<void*> buffers(count);
+  std::vector<XLA_FFI_Buffer> views = originals;
   for (int64_t i = 0; i < count; ++i) {
-    XLA_FFI_Buffer& view = views[i] = original(i);
+    XLA_FFI_Buffer& view = views[i];
     const size_t size = SizeOf(view);
     Copy& copy = copies.try_emplace({view.data, size}, size).first->second;
     if (i < operands) std::memcpy(copy.data(), view.data, size);
     copy.is_result |= i >= operands;
     view.data = copy.data();
-    buffers[i] = &view;
   }
   for (auto& [place, copy] : copies) {
     if (!copy.is_result) copy.MakeReadOnly();
   }
-  XLA_FFI_CallFrame guarded = *frame;
-  guarded.args.args = buffers.data();
-  guarded.rets.rets = buffers.data() + operands;
-  XLA_FFI_Error* const error = handler(&guarded);
+  XLA_FFI_Error* const error = CallWith(handler, frame, views, frame->attrs.size);
   for (int64_t i = operands; i < count; ++i) {
-    std::memcpy(original(i).data, views[i].data, SizeOf(views[i]));
+    std::memcpy(originals[i].data, views[i].data, SizeOf(views[i]));
   }
   return error;
 }
