@@ -47,6 +47,8 @@ def run(folder: str, args: argparse.Namespace) -> None:
         num_speculative_tokens=3,
         kv_cache_dtype=args.kv_cache_dtype,
         kernels=args.kernels,
+        # `auto` leaves one matrix of an indexer's layer in BF16, and so to cuBLAS above 64 tokens.
+        dense_weight_dtype="fp8" if args.weights == "fp8" else "auto",
         **sizes,
     )
     with distributed.start(config, processes=False, make_runner=lazy_runner) as group:
