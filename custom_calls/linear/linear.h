@@ -44,4 +44,8 @@ struct LinearArgs {
 
 cudaError_t LaunchLinear(const LinearArgs& args, cudaStream_t stream);
 
+// out[n, k] = the FP8 matrix `packed`, with its columns times `gains` unless that is null.
+cudaError_t LaunchWiden(const void* packed, const __nv_bfloat16* gains, __nv_bfloat16* out, int n,
+                        int k, cudaStream_t stream);
+
 }  // namespace glm

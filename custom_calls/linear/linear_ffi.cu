@@ -45,6 +45,22 @@ ffi::Error GatedMlp(cudaStream_t stream, Matrix x, Weights gate_up, Weights down
   return ToError(LaunchLinear(second, stream), "down");
 }
 
+// The tokens `x` are not read. They keep XLA from widening every layer's weights ahead of time.
+ffi::Error Widen(cudaStream_t stream, Matrix x, Weights w, ffi::RemainingArgs rest,
+                 ffi::Result<Matrix> out) {
+  const int n = RowsFor(x, w), k = x.dimensions()[1];
+  GLM_REQUIRE(IsFp8(w) && n > 0 && k % 64 == 0 && out->element_count() == size_t(n) * k,
+              "widening takes x[T, K] and an FP8 w[N, K], K a multiple of 64, and gives [N, K]");
+  const __nv_bfloat16* gains = nullptr;
+  if (!rest.empty()) {
+    const auto given = rest.get<ffi::BufferR1<ffi::BF16>>(0);
+    GLM_REQUIRE(given.has_value() && given->element_count() == size_t(k), "gains are BF16 [K]");
+    gains = static_cast<const __nv_bfloat16*>(given->untyped_data());
+  }
+  auto* const plain = static_cast<__nv_bfloat16*>(out->untyped_data());
+  return ToError(LaunchWiden(w.untyped_data(), gains, plain, n, k, stream), "widening");
+}
+
 }  // namespace
 
 GLM_CUDA_HANDLER("glm_linear", Linear,
@@ -57,5 +73,8 @@ GLM_CUDA_HANDLER("glm_gated_mlp", GatedMlp,
                      .Arg<Weights>()
                      .Ret<Matrix>()
                      .Ret<Matrix>());
+GLM_CUDA_HANDLER(
+    "glm_widen", Widen,
+    ffi::Ffi::Bind().Ctx<Stream>().Arg<Matrix>().Arg<Weights>().RemainingArgs().Ret<Matrix>());
 
 }  // namespace glm

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from glm_jax._src.core.errors import KernelUnavailableError
-from glm_jax._src.ops.fp8_matrix import pack_matrix
-from glm_jax._src.ops.linear import gated_mlp_cuda, interleave_rows, linear_cuda
+from glm_jax._src.ops.fp8_matrix import Fp8Matrix, pack_matrix
+from glm_jax._src.ops.layer_slice import LayerSlice
+from glm_jax._src.ops.linear import gated_mlp_cuda, interleave_rows, linear_cuda, plain_matrix_cuda
 from glm_jax._src.weights.quantize import to_fp8_matrix
 from tests.support.experts import mlp, run_kernel, worst_row_error
 
@@ -83,6 +84,39 @@ def test_mlp_kernel_matches_numpy_and_keeps_nan_in_its_row(tokens, hidden, width
     down, down_values = stored(normal(3, hidden, width, width**-0.5), fp8)
     out = run_kernel("glm_gated_mlp", gated_mlp_cuda, x, gate_up, down)
     assert worst_row_error(out[:-1], mlp(x[:-1], pairs[0::2], pairs[1::2], down_values)) < 5e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("with_gains", [False, True])
+@pytest.mark.parametrize(("n", "k"), [emulated(1, 64), emulated(37, 576), (2784, 6144)])
+def test_widening_rounds_each_weight_once(n, k, with_gains):
+    rng = np.random.default_rng(0)
+    finite_codes = np.setdiff1d(np.arange(256), [0x7F, 0xFF]).astype(np.uint8)
+    values = rng.choice(finite_codes, (n, k)).view(jnp.float8_e4m3fn)
+    scales = rng.uniform(1e-4, 2, (n, k // 64)).astype(np.float32)
+    gains = normal(1, 1, k)[0] if with_gains else None
+    packed = jax.jit(pack_matrix)(Fp8Matrix(values, scales))
+
+    def second_layer(stack, x, gains):
+        return plain_matrix_cuda(LayerSlice(stack, np.int32(1)), x, gains)
+
+    actual = run_kernel(
+        "glm_widen", second_layer, jnp.stack([~packed, packed]), normal(2, 3, k), gains
+    )
+    expected = values.astype(np.float32) * scales.repeat(64, axis=1)
+    if with_gains:
+        expected *= gains.astype(np.float32)
+    np.testing.assert_array_equal(actual, expected.astype(jnp.bfloat16))
+
+
+@pytest.mark.gpu
+@pytest.mark.emulated
+def test_an_mlp_of_many_tokens_widens_fp8_weights_by_the_kernel():
+    x = normal(0, 33, 128)
+    gate_up, pairs = stored(normal(1, 2 * 192, 128, 128**-0.5), fp8=True)
+    down, down_values = stored(normal(2, 128, 192, 192**-0.5), fp8=True)
+    out = run_kernel("glm_widen", gated_mlp_cuda, x, gate_up, down)
+    assert worst_row_error(out, mlp(x, pairs[0::2], pairs[1::2], down_values)) < 1e-2
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ def handlers(monkeypatch):
         ("modelopt-nvfp4", "fp8", 128),
         ("fp8-block", "bfloat16", 128),
         ("modelopt-nvfp4", "bfloat16", 192),
+        ("fp8-block", "bfloat16", 192),
     ],
 )
 def test_error_is_within_the_bound(tmp_path, handlers, recipe, cache, chunk):
@@ -40,6 +41,7 @@ def test_error_is_within_the_bound(tmp_path, handlers, recipe, cache, chunk):
     assert max(ratios.values()) < 2, ratios
     assert {"glm_attention", "glm_moe_decode", "glm_gated_mlp"} <= handlers
     assert ("glm_prefill_attention" in handlers) == (chunk > 128)
+    assert ("glm_widen" in handlers) == (recipe == "fp8-block")
 
 
 def test_reversed_top_k_breaks_the_bound(tmp_path):

@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 from glm_jax._src.core.errors import KernelUnavailableError
 from glm_jax._src.ops.custom_call import cuda_call
 from glm_jax._src.ops.fp8_matrix import count_rows, is_fp8, plain_matrix
-from glm_jax._src.ops.layer_slice import Operand
+from glm_jax._src.ops.layer_slice import Operand, as_array
 
 # Above this, cuBLAS is faster.
 MAX_KERNEL_TOKENS = 32
@@ -24,7 +24,7 @@ def linear_reference(x: jax.Array, w: Operand, out_dtype: DTypeLike | None = Non
 
 def linear_cuda(x: jax.Array, w: Operand, out_dtype: DTypeLike | None = None) -> jax.Array:
     if len(x) > MAX_KERNEL_TOKENS:
-        return linear_reference(x, w, out_dtype)
+        return linear_reference(x, plain_matrix_cuda(w, x), out_dtype)
     require_bfloat16("a projection", x, w)
     if x.shape[1] % 64:
         raise KernelUnavailableError(
@@ -34,6 +34,16 @@ def linear_cuda(x: jax.Array, w: Operand, out_dtype: DTypeLike | None = None) ->
     return cuda_call("glm_linear", [x, w], [result])[0]
 
 
+def plain_matrix_cuda(w: Operand, x: jax.Array, gains: Operand | None = None) -> jax.Array:
+    """As `plain_matrix`, bit for bit."""
+    if not is_fp8(w):
+        return as_array(w)
+    operands = [x, w] if gains is None else [x, w, gains]
+    require_bfloat16("widening FP8 weights", *operands)
+    result = jax.ShapeDtypeStruct((count_rows(w), x.shape[1]), x.dtype)
+    return cuda_call("glm_widen", operands, [result])[0]
+
+
 def gated_mlp_reference(x: jax.Array, gate_up: Operand, down: Operand) -> jax.Array:
     """down(silu(gate x) * up x). `gate_up` comes from `interleave_rows(gate, up)`."""
     return linear_reference(swiglu(linear_reference(x, gate_up)), down)
@@ -41,7 +51,7 @@ def gated_mlp_reference(x: jax.Array, gate_up: Operand, down: Operand) -> jax.Ar
 
 def gated_mlp_cuda(x: jax.Array, gate_up: Operand, down: Operand) -> jax.Array:
     if len(x) > MAX_KERNEL_TOKENS:
-        return gated_mlp_reference(x, gate_up, down)
+        return linear_cuda(swiglu(linear_cuda(x, gate_up)), down)
     require_bfloat16("a dense MLP", x, gate_up, down)
     width = count_rows(gate_up) // 2
     if x.shape[1] % 64 or width % 64:

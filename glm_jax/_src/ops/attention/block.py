@@ -32,6 +32,8 @@ class IndexQueries(NamedTuple):
 
 
 Prepared = tuple[Queries, IndexQueries | None, LayerCache]
+# `plain_matrix`, or a kernel for it.
+Widen = Callable[..., jax.Array]
 
 
 class AttentionStages(NamedTuple):
@@ -48,6 +50,7 @@ class AttentionStages(NamedTuple):
     # `attend` reads a token's rows once for this many heads. Ranks with fewer, which cost as
     # much, trade heads for tokens in a split step.
     head_tile: int
+    widen: Widen = plain_matrix
     # The whole block as one call, whose kernels overlap, for up to `max_chained_tokens`.
     chain: Callable[..., BlockOutput] | None = None
     max_chained_tokens: int = 0
@@ -75,7 +78,7 @@ def attention_block(
         return stages.chain(x, weights, cache, tokens, topk_indices, config)
 
     # Every rank caches every token. The projected rows are less than half as wide as `x`.
-    latent = split.gather(project_down(x, weights))
+    latent = split.gather(project_down(x, weights, stages.widen))
     queries, index_queries, cache = stages.prepare(latent, weights, cache, tokens, indexes, config)
     if topk_indices is None:
         assert cache.index_keys is not None
@@ -91,22 +94,24 @@ def attention_block(
         queries = Queries(queries.absorbed[None], queries.scales)
         (attended,) = stages.attend(queries, cache.latents, topk_indices, config)
     values = _project_values(attended, weights.kv_up, config.qk_nope_head_dim)
-    return project_output(values, weights), cache, topk_indices
+    return project_output(values, weights, stages.widen), cache, topk_indices
 
 
-def project_down(x: jax.Array, weights: AttentionWeights) -> jax.Array:
-    return product("tk,nk->tn", x, plain_matrix(weights.down, x))
+def project_down(x: jax.Array, weights: AttentionWeights, widen: Widen) -> jax.Array:
+    return product("tk,nk->tn", x, widen(weights.down, x))
 
 
-def project_queries(latent: jax.Array, weights: AttentionWeights, config: ModelConfig) -> jax.Array:
+def project_queries(
+    latent: jax.Array, weights: AttentionWeights, config: ModelConfig, widen: Widen = plain_matrix
+) -> jax.Array:
     """From the result of `project_down`. The query norm's factor is still to be applied."""
     x = latent[:, : config.q_lora_rank]
-    return product("tk,nk->tn", x, plain_matrix(weights.query_up, x, weights.query_gains))
+    return product("tk,nk->tn", x, widen(weights.query_up, x, weights.query_gains))
 
 
-def project_output(values: jax.Array, weights: AttentionWeights) -> jax.Array:
+def project_output(values: jax.Array, weights: AttentionWeights, widen: Widen) -> jax.Array:
     # On one rank XLA would have cuBLAS add the residual too, and round otherwise than on several.
-    partial = product("tk,nk->tn", values, plain_matrix(weights.output, values))
+    partial = product("tk,nk->tn", values, widen(weights.output, values))
     return jax.lax.optimization_barrier(partial)
 
 

@@ -27,7 +27,7 @@ from glm_jax._src.ops.attention.sparse_attention import (
 from glm_jax._src.ops.attention.weights import INDEX_KEY_NORM_EPS, AttentionWeights
 from glm_jax._src.ops.custom_call import cuda_call
 from glm_jax._src.ops.layer_slice import Operand
-from glm_jax._src.ops.linear import require_bfloat16
+from glm_jax._src.ops.linear import plain_matrix_cuda, require_bfloat16
 
 _FIXED_SIZES = {
     "kv_lora_rank": 512,
@@ -111,7 +111,8 @@ def prepare(
     config: ModelConfig,
 ) -> Prepared:
     operands, results = _prepare_buffers(weights, cache, tokens, indexes, config)
-    operands |= {"latent": latent, "queries": project_queries(latent, weights, config)}
+    queries = project_queries(latent, weights, config, plain_matrix_cuda)
+    operands |= {"latent": latent, "queries": queries}
     buffers = _run("prepare", operands, results, config)
     return (
         Queries(buffers["absorbed"], buffers["query_scales"]),
@@ -161,7 +162,9 @@ def attend(
     )[0]
 
 
-STAGES = AttentionStages(prepare, select, attend, PREFILL_HEADS, chain, _MAX_CHAINED_TOKENS)
+STAGES = AttentionStages(
+    prepare, select, attend, PREFILL_HEADS, plain_matrix_cuda, chain, _MAX_CHAINED_TOKENS
+)
 
 
 def _run(
