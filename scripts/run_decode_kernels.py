@@ -1,7 +1,7 @@
 """Runs one small decode step of each size, for compute-sanitizer to watch.
 
-Two layers of random weights, with GLM-5.2's heads, reach every decode kernel. `--list` names those
-that ran, and cannot be used under the sanitizer.
+Two layers of random weights, with GLM-5.2's heads, reach every decode kernel up to the logits.
+`--list` names those that ran, and cannot be used under the sanitizer.
 """
 
 import argparse
